@@ -1,0 +1,3 @@
+//! The `streamwire` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Communication as a stream operation.
