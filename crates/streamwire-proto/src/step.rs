@@ -1,0 +1,133 @@
+//! What executors run: wait for a flag, copy, raise a flag.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::route::Target;
+use crate::slot::UP;
+
+/// The most chunks that a message is cut into. All of them are staged at once: a ring of chunks would make the
+/// sender wait for the receiver.
+pub const MAX_CHUNKS: u64 = 16;
+/// A chunk costs each end a few driver calls, about as long as a copy of this size over PCIe.
+const MIN_CHUNK: u64 = 512 << 10;
+
+/// A flag of a transfer. The [slot](crate::slot::Slot) explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Signal {
+    Ready,
+    Done,
+    Relay,
+    Finished,
+}
+
+/// Memory, as one end of a transfer sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    /// This end's own buffer.
+    Buffer,
+    /// The window through which the message passes, whichever end opened it.
+    Window,
+    /// This end's block of shared host memory: a stop between its CPU and its GPU, or its host landing.
+    Bounce,
+}
+
+/// A range of a message's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The first byte.
+    pub offset: u64,
+    /// How many.
+    pub len: u64,
+}
+
+impl Span {
+    /// The same bytes, as a range.
+    pub fn range(self) -> Range<usize> {
+        self.offset as usize..(self.offset + self.len) as usize
+    }
+}
+
+/// One thing for an executor to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Waits until the flag is at least at this value.
+    Wait(Signal, u64),
+    /// Sets the flag, after the steps before it.
+    Raise(Signal, u64),
+    /// Copies the same span of one place to another.
+    Copy {
+        /// The source.
+        from: Place,
+        /// The destination.
+        to: Place,
+        /// The bytes.
+        span: Span,
+    },
+    /// For kernels, right after a wait for `Done`: copies to the buffer from the landing that the flag's
+    /// [value](delivered) names, if it names one.
+    Deliver,
+    /// For CPUs: copies pieces of a direct message of this length, beside the other end, until `Done` is up. The
+    /// owner takes part only once the visitor has shown its buffer.
+    Share(u64),
+    /// For CPUs: hands a span to a link that shares no memory. The link raises `Ready` to this value at the
+    /// other end.
+    Transmit(Place, Span, u64),
+}
+
+/// A list of steps, run in order.
+pub type Steps = SmallVec<[Step; 3]>;
+
+/// The value of `Done` that tells a receive where its message is.
+pub fn delivered(target: Target, len: u64) -> u64 {
+    UP | (target as u64) << 56 | len
+}
+
+/// Whether a value of `Done` leaves anything for [`Step::Deliver`] to copy.
+pub fn is_landed(done: u64) -> bool {
+    done & !UP >= delivered(Target::DeviceLanding, 0) & !UP
+}
+
+/// Cuts the first `len` bytes of a `whole` into chunks, each with the flag value that stands for it. There is at
+/// least one, and the last one's value is [`UP`].
+pub fn chunks(len: u64, whole: u64) -> impl Iterator<Item = (Span, u64)> {
+    let size = whole.div_ceil(MAX_CHUNKS).next_multiple_of(4096).max(MIN_CHUNK);
+    let count = len.div_ceil(size).max(1);
+    (0..count).map(move |index| {
+        let span = Span { offset: index * size, len: size.min(len - index * size) };
+        (span, if index + 1 == count { UP } else { index + 1 })
+    })
+}
+
+/// The pieces of a [shared](Step::Share) copy: an even number, so that two ends finish together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pieces {
+    len: u64,
+    size: u64,
+}
+
+impl Pieces {
+    /// Below this, a second system call costs more than the second CPU saves.
+    const MIN: u64 = 16 << 10;
+    /// A piece cannot be interrupted, so this bounds how long a failure waits for one.
+    const MAX: u64 = 2 << 20;
+
+    /// The pieces of a message of `len` bytes.
+    pub fn of(len: u64) -> Self {
+        let pairs = len.div_ceil(2 * Self::MAX).max(1);
+        Self { len, size: len.div_ceil(2 * pairs).next_multiple_of(4096).max(Self::MIN) }
+    }
+
+    /// How many there are.
+    pub fn count(self) -> u64 {
+        self.len.div_ceil(self.size)
+    }
+
+    /// The piece that an end copies after `taken` others.
+    pub fn nth(self, taken: u64, from_front: bool) -> Span {
+        let offset = if from_front { taken } else { self.count() - 1 - taken } * self.size;
+        Span { offset, len: self.size.min(self.len - offset) }
+    }
+}
