@@ -1,1 +1,3 @@
 //! Communication as a stream operation.
+
+pub mod launch;

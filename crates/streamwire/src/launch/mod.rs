@@ -1,0 +1,161 @@
+//! Starts the ranks of a job as processes on this host, and sees them to their end.
+//!
+//! ```no_run
+//! use streamwire::launch::Job;
+//!
+//! let outcome = Job::new("./solver", 4).args(["--steps", "100"]).run()?;
+//! if let Some((rank, status)) = outcome.first_failure {
+//!     eprintln!("rank {rank} failed: {status}");
+//! }
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! The process that calls [`Job::run`] is the *launcher*. It forks a *keeper*, which is the parent
+//! of every rank and does all the work. The launcher only passes signals on and waits, so a job is
+//! ended in good order even when the launcher is killed.
+
+mod blame;
+mod directory;
+mod keeper;
+mod member;
+mod mps;
+mod output;
+mod poller;
+mod processes;
+mod ranks;
+mod rendezvous;
+mod signals;
+mod sink;
+mod stop;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+#[doc(hidden)]
+pub use member::{Member, Watch};
+
+/// The most ranks that one job can have.
+pub const MAX_RANKS: usize = 1024;
+
+/// A program to run as several ranks.
+#[derive(Clone, Debug)]
+#[must_use = "a job does nothing until it is run"]
+pub struct Job {
+    program: OsString,
+    ranks: usize,
+    args: Vec<OsString>,
+    env: Vec<(OsString, OsString)>,
+    mps: bool,
+    keep_going: bool,
+    forward_signals: bool,
+    timeout: Option<Duration>,
+}
+
+impl Job {
+    /// A job of `ranks` copies of `program`, which is looked up on `PATH` if it has no slash.
+    pub fn new(program: impl Into<OsString>, ranks: usize) -> Self {
+        Self {
+            program: program.into(),
+            ranks,
+            args: Vec::new(),
+            env: Vec::new(),
+            mps: false,
+            keep_going: false,
+            forward_signals: false,
+            timeout: None,
+        }
+    }
+
+    /// Adds arguments for every rank.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets a variable for every rank and for the MPS daemon, on top of those they inherit.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Runs a private MPS daemon for the job, and drains the ranks before any signal ends them.
+    pub fn mps(mut self, on: bool) -> Self {
+        self.mps = on;
+        self
+    }
+
+    /// Lets the other ranks run on when one fails.
+    pub fn keep_going(mut self, on: bool) -> Self {
+        self.keep_going = on;
+        self
+    }
+
+    /// Passes SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 and Ctrl-Z on to the ranks.
+    ///
+    /// This replaces the process's handlers until [`run`](Self::run) returns, so only one job at a
+    /// time can use it. It is off by default.
+    pub fn forward_signals(mut self, on: bool) -> Self {
+        self.forward_signals = on;
+        self
+    }
+
+    /// Stops the job once it has run this long, and sets [`Outcome::timed_out`].
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = Some(limit);
+        self
+    }
+
+    /// Runs the job, and returns when its processes and files are gone.
+    ///
+    /// The ranks' output goes to this process's descriptors 1 and 2, and rank 0 reads descriptor 0.
+    ///
+    /// # Errors
+    ///
+    /// A rank that fails is part of the [`Outcome`]. An error means that the job itself could not
+    /// be run: the number of ranks is out of range, the program or the MPS daemon did not start, or
+    /// the output could not be written.
+    pub fn run(self) -> io::Result<Outcome> {
+        if !(1..=MAX_RANKS).contains(&self.ranks) {
+            let message = format!("the number of ranks must be from 1 to {MAX_RANKS}, not {}", self.ranks);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        keeper::run(&self)
+    }
+}
+
+/// How a job ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Each rank's status, in rank order.
+    pub statuses: Vec<ExitStatus>,
+    /// The rank that failed first. Ranks that fail once the job is being stopped do not count.
+    pub first_failure: Option<(usize, ExitStatus)>,
+    /// Whether the job was stopped because it ran past [`Job::timeout`].
+    pub timed_out: bool,
+    exit_code: u8,
+}
+
+impl Outcome {
+    /// The status that a command which ran this job should exit with.
+    ///
+    /// That is the first failure's status (128 + the signal, if it was killed). With no such
+    /// failure it is 124 after a timeout, 128 + the signal if a signal or a closed stdout cut the
+    /// job short, and otherwise 0.
+    pub fn exit_code(&self) -> u8 {
+        self.exit_code
+    }
+}
+
+/// Says what was being done when `error` happened, and keeps its kind.
+fn context(error: impl Into<io::Error>, doing: impl Display) -> io::Error {
+    let error = error.into();
+    io::Error::new(error.kind(), format!("{doing}: {error}"))
+}
