@@ -98,9 +98,10 @@ impl Board {
         self.lock.compare_exchange(0, rank + 1, Acquire, Relaxed).ok().map(|_| Locked { board: self, rank })
     }
 
-    /// Frees the lock if `rank`, which has died, holds it (rule 2).
+    /// Frees the lock if `rank`, which has died, holds it (rule 2). The caller has seen the death, and so the dead
+    /// rank's claims, and passes them on to the next holder.
     pub fn break_lock(&self, rank: u32) {
-        let _ = self.lock.compare_exchange(rank + 1, 0, Relaxed, Relaxed);
+        let _ = self.lock.compare_exchange(rank + 1, 0, Release, Relaxed);
     }
 
     fn list(&self, pattern: Pattern) -> &List {
