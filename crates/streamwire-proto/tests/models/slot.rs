@@ -50,17 +50,31 @@ fn a_visitor_also_lets_go_by_raising_done_or_leaving() {
 fn a_released_wait_never_passes_for_a_good_one() {
     loom::model(|| {
         let slot = Rc::new(Slot::default());
-        let cpu = spawn(&slot, |slot| {
-            slot.close(9);
-            slot.release(End::Visitor, Parting::Alive);
+        // One look and no polling: after a yield, loom no longer serves the stale values that matter here.
+        let waiter = spawn(&slot, |slot| {
+            assert!(!slot.ready.admits(UP));
+            assert!(!slot.ready.lets_through(UP) || slot.cause() == Some(9));
         });
-        assert!(!slot.ready.admits(UP));
-        poll(|| slot.ready.lets_through(UP).then_some(()));
-        assert!(!slot.ready.admits(UP));
-        assert_eq!(slot.cause(), Some(9));
+        // The other end closes, so that its fence does nothing for the release.
+        spawn(&slot, |slot| slot.close(9)).join().unwrap();
+        slot.release(End::Visitor, Parting::Alive);
+        waiter.join().unwrap();
+        assert!(slot.ready.lets_through(UP));
         assert!(!slot.done.lets_through(0), "the owner's waits are for the owner's CPU to release");
-        cpu.join().unwrap();
     });
+}
+
+#[test]
+fn whoever_is_stopped_by_a_gate_finds_the_cause() {
+    for stopped in [|slot: &Slot| !slot.ready.admits(0), |slot: &Slot| !slot.ready.lets_through(0)] {
+        loom::model(move || {
+            let slot = Rc::new(Slot::default());
+            let waiter = spawn(&slot, move |slot| assert!(!stopped(slot) || slot.cause() == Some(9)));
+            slot.close(9);
+            waiter.join().unwrap();
+            assert!(stopped(&slot));
+        });
+    }
 }
 
 #[test]
