@@ -154,8 +154,10 @@ impl World<'_> {
         let channel = &mut channels[from];
         let Some(envelope) = channel.ring.front(from as u32) else { return Ok(false) };
         let index = channel.in_ring.pop_front().ok_or("an envelope came from nowhere")?;
-        let entry = lock(board, to).take(&envelope);
+        let locked = lock(board, to);
+        let entry = locked.take(&envelope);
         channel.ring.pop();
+        drop(locked);
         self.transfers[index].envelope = Some(envelope);
         match entry {
             None => unexpected.push(envelope.key, index),
