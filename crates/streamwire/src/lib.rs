@@ -1,3 +1,58 @@
 //! Communication as a stream operation.
+//!
+//! A program queues compute, sends, receives and more compute on a CUDA stream, and the host never synchronises.
+//! The same calls work from a thread and on a [`CpuStream`], on any memory, and with no GPU.
+//!
+//! ```
+//! use streamwire::{Buffer, Config, CpuStream};
+//!
+//! let received = streamwire::threads(2, &Config::default(), |comm| {
+//!     let stream = CpuStream::new()?;
+//!     let (mine, theirs) = (Buffer::from(vec![0; 4]), Buffer::from(vec![0; 4]));
+//!     let (rank, peer) = (comm.rank(), 1 - comm.rank());
+//!
+//!     stream.run(mine.writes(), move |values| values.fill(rank))?;
+//!     comm.on(&stream).exchange([(&mine, peer, 0)], [(&theirs, peer, 0)])?;
+//!     theirs.to_vec()
+//! })?;
+//! assert_eq!(received, [[1; 4], [0; 4]]);
+//! # streamwire::Result::Ok(())
+//! ```
+//!
+//! Start with [`init`] and [`Comm`].
 
+mod address;
+mod buffer;
+mod comm;
+mod config;
+mod cuda;
+mod endpoint;
+mod error;
+mod failure;
+mod idle;
 pub mod launch;
+mod link;
+mod stream;
+
+pub use bytemuck::Pod;
+/// The version of cudarc whose streams and slices the calls take.
+pub use cudarc;
+pub use streamwire_proto::VERSION as PROTOCOL_VERSION;
+pub use streamwire_proto::route::{Path, Reason};
+
+pub use self::address::{ANY, Any, Destination, NULL, Null, Source, Status, TagFilter};
+pub use self::buffer::argument::{RecvBuf, SendBuf};
+pub use self::buffer::guard::{ReadGuard, StreamGuard, WriteGuard};
+pub use self::buffer::{Buffer, Memory};
+pub use self::comm::init::{init, init_with, threads};
+pub use self::comm::on_stream::{OnStream, Receipt};
+pub use self::comm::paths::{MemoryKind, Paths, Route};
+pub use self::comm::request::{Request, StreamRequest, wait_all, wait_any};
+pub use self::comm::scope::Scope;
+pub use self::comm::{Comm, List};
+pub use self::config::{Config, Device, Engine, Link, Progress, parse_size, show_size};
+pub use self::cuda::device::{GpuInfo, gpus};
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::stream::cpu::CpuStream;
+pub use self::stream::task::{Access, Reads, Writes};
+pub use self::stream::{Stream, StreamExt};

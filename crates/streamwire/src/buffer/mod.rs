@@ -1,0 +1,224 @@
+//! Memory that queued work can safely hold on to.
+
+pub(crate) mod argument;
+pub(crate) mod guard;
+pub(crate) mod storage;
+pub(crate) mod uses;
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, DevicePtrMut};
+
+use self::storage::{Location, Storage, View};
+use self::uses::{Dependencies, User};
+use crate::cuda::device::gpus;
+use crate::cuda::gpu::Gpu;
+use crate::cuda::graveyard;
+use crate::cuda::memory::{Allocation, DeviceMemory};
+use crate::error::{Error, Result};
+use crate::link::segment::SharedFile;
+use crate::stream::task::{Reads, Writes};
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Memory {
+    Host,
+    Device,
+}
+
+/// A shared array in host or device memory, or a range of one.
+///
+/// Clones and slices refer to the same memory, which lives until they and all work queued on it are gone. Every
+/// use is checked against the others. One that conflicts with work on another stream waits for that work. One that
+/// conflicts with a live guard, or with a request that nothing has waited for, fails with
+/// [`Busy`](crate::ErrorKind::Busy).
+pub struct Buffer<T> {
+    storage: Held,
+    /// In elements.
+    start: usize,
+    len: usize,
+    read_only: bool,
+    element: PhantomData<fn() -> T>,
+}
+
+/// The user's reference. Dropping one is a call of the user's, and so a chance to free what is due.
+#[derive(Clone)]
+struct Held(Arc<Storage>, Reaps);
+
+#[derive(Clone)]
+struct Reaps;
+
+impl Drop for Reaps {
+    fn drop(&mut self) {
+        graveyard::reap();
+    }
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        Self { storage: self.storage.clone(), ..*self }
+    }
+}
+
+impl<T: Pod> std::fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Buffer")
+            .field("memory", &self.memory())
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T: Pod + Send + Sync> From<Vec<T>> for Buffer<T> {
+    fn from(mut values: Vec<T>) -> Self {
+        let (address, len) = (values.as_mut_ptr() as usize, values.len());
+        Self::whole(Storage::on_host(address, Location::Pageable, values), len)
+    }
+}
+
+/// Takes over a slice, after the work that is queued on it.
+impl<T: Pod> TryFrom<CudaSlice<T>> for Buffer<T> {
+    type Error = Error;
+
+    fn try_from(mut slice: CudaSlice<T>) -> Result<Self> {
+        let (stream, len) = (Arc::clone(slice.stream()), slice.len());
+        stream.context().bind_to_thread()?;
+        let (address, _) = slice.device_ptr_mut(&stream);
+        let allocation = argument::allocation_of(address, slice.num_bytes(), &stream)?;
+        let buffer = Self::whole(Storage::on_device(address as usize, allocation, slice)?, len);
+        buffer.write_on(&stream)?;
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    fn whole(storage: Arc<Storage>, len: usize) -> Self {
+        Self { storage: Held(storage, Reaps), start: 0, len, read_only: false, element: PhantomData }
+    }
+
+    fn size_of(len: usize) -> Result<usize> {
+        let too_large =
+            || Error::invalid(format_args!("{len} elements of {} bytes cannot be addressed", size_of::<T>()));
+        len.checked_mul(size_of::<T>()).filter(|&bytes| bytes < 1 << 48).ok_or_else(too_large)
+    }
+
+    pub(crate) fn in_shared_memory(file: &Arc<SharedFile>, len: usize) -> Result<Self> {
+        let segment = file.extend(Self::size_of(len)? as u64)?;
+        Ok(Self::whole(Storage::on_host(segment.address, Location::Shared(segment), ()), len))
+    }
+
+    pub(crate) fn on_gpu(gpu: &Gpu, len: usize) -> Result<Self> {
+        let memory = DeviceMemory::new(gpu.device, Self::size_of(len)?)?;
+        let side = gpu.side()?;
+        memory.clear(side.stream.0)?;
+        let buffer =
+            Self::whole(Storage::on_device(memory.address() as usize, memory.allocation, memory)?, len);
+        buffer.view().lease(true, User::Guard, None, &mut Dependencies::new())?.settle(side.mark()?, None);
+        Ok(buffer)
+    }
+
+    /// Wraps memory that something else owns: host memory, or device memory of any kind.
+    ///
+    /// # Safety
+    /// `pointer` is aligned and valid for `len` elements, for writing too unless the buffer is used only
+    /// [read-only](Self::read_only). It stays so until every operation on the buffer has finished, and the buffer is
+    /// not used after that. Other accesses to the memory, through another wrapper too, are ordered with those
+    /// operations by the caller.
+    pub unsafe fn from_raw(pointer: *mut T, len: usize) -> Result<Self> {
+        let (address, bytes) = (pointer as usize, Self::size_of(len)?);
+        if bytes == 0 && (address == 0 || !pointer.is_aligned()) {
+            return Ok(Self::whole(Storage::on_host(align_of::<T>(), Location::Pageable, ()), len));
+        }
+        if address == 0 || !pointer.is_aligned() {
+            return Err(Error::invalid(format_args!("the pointer {pointer:p} is null or misaligned")));
+        }
+        // A process that has not loaded the driver has no device pointers.
+        let on_device = crate::cuda::device::is_loaded() && gpus().is_ok();
+        let Some(allocation) = on_device.then(|| Allocation::at(address as u64)).transpose()?.flatten()
+        else {
+            return Ok(Self::whole(Storage::on_host(address, Location::Pageable, ()), len));
+        };
+        if allocation.exportable && (address + bytes) as u64 > allocation.base + allocation.len {
+            return Err(Error::invalid(format_args!(
+                "{bytes} bytes at {pointer:p} run past the end of their allocation"
+            )));
+        }
+        Ok(Self {
+            read_only: allocation.read_only,
+            ..Self::whole(Storage::on_device(address, allocation, ())?, len)
+        })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where it lives.
+    pub fn memory(&self) -> Memory {
+        if self.storage.0.device.is_some() { Memory::Device } else { Memory::Host }
+    }
+
+    /// A range of its elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            return Err(Error::invalid(format_args!(
+                "{start}..{end} is not within a buffer of {} elements",
+                self.len
+            )));
+        }
+        Ok(Self { start: self.start + start, len: end - start, ..self.clone() })
+    }
+
+    /// A view through which it cannot be written or received into.
+    pub fn read_only(&self) -> Self {
+        Self { read_only: true, ..self.clone() }
+    }
+
+    /// Declares that a closure on a [`CpuStream`](crate::CpuStream) reads it.
+    pub fn reads(&self) -> Reads<T> {
+        Reads(self.clone())
+    }
+
+    /// Declares that a closure on a [`CpuStream`](crate::CpuStream) writes it.
+    pub fn writes(&self) -> Writes<T> {
+        Writes(self.clone())
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.storage.0.address + self.start * size_of::<T>()
+    }
+
+    pub(crate) fn view(&self) -> View<'_> {
+        let range = self.start * size_of::<T>()..(self.start + self.len) * size_of::<T>();
+        View { storage: &self.storage.0, range, read_only: self.read_only }
+    }
+
+    pub(crate) fn require_host(&self) -> Result<()> {
+        match self.memory() {
+            Memory::Host => Ok(()),
+            Memory::Device => {
+                Err(Error::invalid("the buffer is in device memory, which the CPU cannot address"))
+            }
+        }
+    }
+}

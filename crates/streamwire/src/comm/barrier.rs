@@ -1,0 +1,44 @@
+//! The barrier: in round `k` each rank signals the one `2^k` after it.
+
+use std::iter::once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use streamwire_proto::key::Key;
+
+use super::Comm;
+use crate::address::Source;
+use crate::endpoint::{Call, Item, Ticket};
+use crate::error::Result;
+use crate::stream::Stream;
+
+const CONTEXT: u32 = 1;
+
+/// Numbers a rank's barriers, so that the messages of one that has failed never pass for the next one's.
+#[derive(Default)]
+pub(super) struct Count(AtomicU32);
+
+pub(super) fn run(comm: &Comm, stream: Option<Stream<'_>>) -> Result<()> {
+    let (rank, size) = (comm.rank(), comm.size());
+    let call = Call { context: CONTEXT, ..comm.call("barrier", stream, true) };
+    let tag = comm.membership.barriers.0.fetch_add(1, Ordering::Relaxed);
+    let empty =
+        |sends, peer| once(Item { argument: None, sends, peer: Source::Rank(peer % size), tag: Some(tag) });
+    let finish = |ticket| match ticket {
+        Ticket::Pending(_) if stream.is_some() => Ok(()),
+        other => other.wait(None).map(drop),
+    };
+
+    let mut distances =
+        std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&distance| distance < size);
+    let round = |distance| {
+        comm.start_many(call, empty(true, rank + distance), empty(false, rank + size - distance), finish)
+            .map(drop)
+    };
+    distances.try_for_each(round).inspect_err(|_| {
+        // The ranks of the later rounds would wait for ever.
+        let key = Key { context: CONTEXT, source: rank as u32, tag };
+        distances.for_each(|distance| {
+            comm.endpoint().send_failure(((rank + distance) % size) as u32, key, call.deadline)
+        });
+    })
+}

@@ -1,0 +1,122 @@
+//! Joining a job.
+
+use std::io;
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::thread;
+
+use super::Comm;
+use crate::config::{self, Config, Engine};
+use crate::cuda::device::{Device, gpus};
+use crate::endpoint::Endpoint;
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::launch::{MAX_RANKS, Member};
+use crate::link::card::Card;
+use crate::link::hub::{Directory, Door, Hub};
+use crate::link::single_copy;
+
+/// Joins the job that `streamwire run` started, with the settings of the environment. Without a launcher, the
+/// process is rank 0 of 1.
+///
+/// It returns once every rank has called it.
+pub fn init() -> Result<Comm> {
+    init_with(&Config::from_env()?)
+}
+
+/// Like [`init`], with these settings.
+pub fn init_with(config: &Config) -> Result<Comm> {
+    let Some(mut member) = Member::from_env().map_err(launcher_error)? else {
+        return Ok(in_this_process(1, config)?.remove(0));
+    };
+    let (rank, device) = (member.rank(), choose_device(config, member.local_rank())?);
+    let card = Card::new(config, device.map(|device| device.info))?;
+    let hub = Hub::open(Directory::Folder(member.directory().into()), rank, &card.name)?;
+    let texts = member.allgather(&card.encode(), config.init_timeout).map_err(launcher_error)?;
+    let cards =
+        texts.iter().enumerate().map(|(rank, text)| Card::decode(rank, text)).collect::<Result<Vec<_>>>()?;
+    Card::check_agreement(&cards)?;
+    member.launcher_pid().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
+    if cards.iter().position(|card| card.takes_turns(&cards)) == Some(rank) {
+        let cost = if config.engine == Engine::Kernels { "milliseconds" } else { "over 100 µs" };
+        eprintln!(
+            "streamwire: ranks take turns on one GPU, at {cost} a message; `streamwire run --mps` lets them share it"
+        );
+    }
+
+    let comm = Comm::new(Endpoint::new(rank, config.clone(), cards, hub, device)?, None);
+    let endpoint = Arc::clone(comm.endpoint());
+    let stop = move |why: &str| {
+        endpoint.abort(&Error::new(ErrorKind::Closed, format_args!("the job is being stopped: {why}")))
+    };
+    *comm.membership.watch.lock() = Some(member.watch(stop).map_err(launcher_error)?);
+    Ok(comm)
+}
+
+/// Runs `body` as each of `ranks` threads of this process, and returns the results in rank order, or else the error
+/// that came first.
+///
+/// Threads that share a GPU also share its hardware queues, so set `CUDA_DEVICE_MAX_CONNECTIONS` to at least four
+/// for each. With fewer, stream-ordered calls wait for their peers on the host.
+pub fn threads<T: Send, E: From<Error> + Send>(
+    ranks: usize,
+    config: &Config,
+    body: impl Fn(&Comm) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    if !(1..=MAX_RANKS).contains(&ranks) {
+        return Err(Error::invalid(format_args!("a job has 1 to {MAX_RANKS} ranks, not {ranks}")).into());
+    }
+    let first_error = parking_lot::Mutex::new(None);
+    let run = |comm: Comm| {
+        let keep = |error: E| _ = first_error.lock().get_or_insert(error);
+        // The error is kept before its peers can fail for it.
+        let value = body(&comm).map_err(keep).ok();
+        comm.close().map_err(|error| keep(error.into())).ok().and(value)
+    };
+    let comms = in_this_process(ranks, config)?;
+    let values = thread::scope(|scope| {
+        let spawn = |comm: Comm| {
+            thread::Builder::new().name(format!("rank {}", comm.rank())).spawn_scoped(scope, || run(comm))
+        };
+        let threads =
+            comms.into_iter().map(spawn).collect::<io::Result<Vec<_>>>().to("start a rank's thread")?;
+        let ends: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        Ok::<_, Error>(
+            ends.into_iter().filter_map(|end| end.unwrap_or_else(|panic| resume_unwind(panic))).collect(),
+        )
+    })?;
+    first_error.into_inner().map_or(Ok(values), Err)
+}
+
+fn in_this_process(ranks: usize, config: &Config) -> Result<Vec<Comm>> {
+    let devices = (0..ranks).map(|rank| choose_device(config, rank)).collect::<Result<Vec<_>>>()?;
+    let cards = devices
+        .iter()
+        .map(|device| Card::new(config, device.map(|device| device.info)))
+        .collect::<Result<Vec<_>>>()?;
+    let doors = (0..ranks).map(|_| Door::new()).collect::<Result<Vec<_>>>()?;
+    let join = |(rank, device)| {
+        let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
+        Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, device)?, None))
+    };
+    devices.into_iter().enumerate().map(join).collect()
+}
+
+fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
+    config.validate()?;
+    let ordinal = match config.device {
+        config::Device::None => None,
+        config::Device::Auto => gpus().ok().map(|all| local_rank % all.len()),
+        config::Device::Ordinal(ordinal) => Some(ordinal),
+    };
+    ordinal.map(Device::open).transpose()
+}
+
+fn launcher_error(error: io::Error) -> Error {
+    let kind = match error.kind() {
+        io::ErrorKind::TimedOut => ErrorKind::Timeout,
+        io::ErrorKind::ConnectionAborted => ErrorKind::PeerLost,
+        io::ErrorKind::InvalidInput => ErrorKind::Invalid,
+        _ => ErrorKind::System,
+    };
+    Error::new(kind, format_args!("init: {error}"))
+}

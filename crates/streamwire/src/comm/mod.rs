@@ -1,0 +1,315 @@
+//! The communicator, and the calls that the calling thread orders.
+
+mod barrier;
+pub(crate) mod init;
+pub(crate) mod on_stream;
+pub(crate) mod paths;
+pub(crate) mod request;
+pub(crate) mod scope;
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use cudarc::driver::CudaContext;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use self::on_stream::OnStream;
+use self::request::Request;
+use crate::address::{Destination, Source, Status, TagFilter};
+use crate::buffer::argument::{Argument, RecvBuf, SendBuf};
+use crate::buffer::{Buffer, Memory};
+use crate::config::Config;
+use crate::endpoint::{Call, Endpoint, Item, Ticket};
+use crate::error::{Error, Operation, Result};
+use crate::launch::Watch;
+use crate::stream::Stream;
+
+/// The context of the user's own messages.
+const USER: u32 = 0;
+
+/// One rank's access to its job. Any thread may use it, and clones are the same communicator.
+///
+/// Messages follow MPI's rules: a receive takes the oldest message that its source and tag accept, and messages
+/// between two ranks never overtake each other. Calls are matched in the order in which they are made, whatever
+/// streams they are queued on.
+///
+/// Dropping the last clone [closes](Self::close) it. A failure that was never reported then makes the process exit
+/// with a non-zero status.
+#[derive(Clone)]
+pub struct Comm {
+    membership: Arc<Membership>,
+    timeout: Option<Duration>,
+}
+
+struct Membership {
+    endpoint: Arc<Endpoint>,
+    /// Hears the launcher ask for the job to stop.
+    watch: Mutex<Option<Watch>>,
+    barriers: barrier::Count,
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.endpoint.desert();
+        } else {
+            self.endpoint.close(deadline_after(self.endpoint.config.timeout));
+        }
+    }
+}
+
+/// What an exchange returns for each of its receives, in order. It dereferences to a slice.
+#[derive(Debug)]
+pub struct List<T>(SmallVec<[T; 6]>);
+
+impl<T> Deref for List<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}
+
+fn sending<'a>(data: impl Into<SendBuf<'a>>, to: impl Into<Destination>, tag: u32) -> Item<'a> {
+    Item { argument: Some(data.into().0), sends: true, peer: to.into().0.into(), tag: Some(tag) }
+}
+
+fn receiving<'a>(
+    into: impl Into<RecvBuf<'a>>,
+    from: impl Into<Source>,
+    tag: impl Into<TagFilter>,
+) -> Item<'a> {
+    Item { argument: Some(into.into().0), sends: false, peer: from.into(), tag: tag.into().0 }
+}
+
+impl Ticket {
+    fn wait(self, source: Option<usize>) -> Result<Status> {
+        match self {
+            Self::Over(outcome) => outcome,
+            Self::Pending(handle) => handle.wait(source),
+        }
+    }
+}
+
+impl Comm {
+    fn new(endpoint: Arc<Endpoint>, watch: Option<Watch>) -> Self {
+        let timeout = endpoint.config.timeout;
+        Self {
+            membership: Arc::new(Membership {
+                endpoint,
+                watch: Mutex::new(watch),
+                barriers: Default::default(),
+            }),
+            timeout,
+        }
+    }
+
+    fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.membership.endpoint
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.endpoint().rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.endpoint().size()
+    }
+
+    /// This rank's index among those on its host.
+    pub fn local_rank(&self) -> usize {
+        self.rank()
+    }
+
+    /// The primary context of this rank's GPU, if it uses one.
+    pub fn device(&self) -> Option<&Arc<CudaContext>> {
+        self.endpoint().gpu.as_ref().map(|gpu| &gpu.device.context)
+    }
+
+    /// The settings in force.
+    pub fn config(&self) -> &Config {
+        &self.endpoint().config
+    }
+
+    /// The same communicator, with a limit on the time from each call to its completion. `None` is no limit.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self.clone() }
+    }
+
+    /// The calls that are queued on `stream` instead of blocking the thread.
+    pub fn on<'a>(&'a self, stream: impl Into<Stream<'a>>) -> OnStream<'a> {
+        OnStream { comm: self, stream: stream.into() }
+    }
+
+    /// A buffer of zeros that peers can always map: no limit or kernel setting makes it go through staging.
+    pub fn alloc<T: Pod>(&self, len: usize, memory: Memory) -> Result<Buffer<T>> {
+        let endpoint = self.endpoint();
+        endpoint.tidy();
+        match (memory, &endpoint.gpu) {
+            (Memory::Host, _) => Buffer::in_shared_memory(&endpoint.shared.file, len),
+            (Memory::Device, Some(gpu)) => Buffer::on_gpu(gpu, len),
+            (Memory::Device, None) => {
+                Err(Error::invalid("cannot allocate device memory: this rank uses no GPU"))
+            }
+        }
+    }
+
+    fn call<'a>(&self, name: &'static str, stream: Option<Stream<'a>>, blocking: bool) -> Call<'a> {
+        Call { name, stream, blocking, deadline: deadline_after(self.timeout), context: USER }
+    }
+
+    fn start_one<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<Ticket> {
+        let mut only = Ticket::Over(Ok(Status::NULL));
+        self.endpoint().start(call, [item], |ticket| only = ticket)?;
+        Ok(only)
+    }
+
+    /// Makes a blocking call, and returns what `finish` makes of the tickets of its receives, or else the first
+    /// error. The sends come first.
+    fn start_many<'a, T>(
+        &self,
+        call: Call<'a>,
+        sends: impl Iterator<Item = Item<'a>>,
+        recvs: impl Iterator<Item = Item<'a>>,
+        finish: impl Fn(Ticket) -> Result<T>,
+    ) -> Result<List<T>> {
+        let (mut tickets, mut sent) = (SmallVec::<[Ticket; 12]>::new(), 0);
+        self.endpoint()
+            .start(call, sends.inspect(|_| sent += 1).chain(recvs), |ticket| tickets.push(ticket))?;
+        // Every message is seen through, so that one lost neighbour leaves no other waiting.
+        let (mut list, mut first_error) = (List(SmallVec::new()), None);
+        for (index, ticket) in tickets.into_iter().enumerate() {
+            match finish(ticket) {
+                Ok(value) => list.0.extend((index >= sent).then_some(value)),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+        }
+        first_error.map_or(Ok(list), Err)
+    }
+
+    /// Sends a message, and returns when its memory may be used again.
+    ///
+    /// Up to the eager limit, that does not depend on the receiver.
+    pub fn send<'a>(&self, data: impl Into<SendBuf<'a>>, to: impl Into<Destination>, tag: u32) -> Result<()> {
+        let item = sending(data, to, tag);
+        if let (Some(Argument::Borrowed { address, len, .. }), Source::Rank(rank)) =
+            (&item.argument, item.peer)
+        {
+            // SAFETY: these are the bytes of the borrowed slice, whose elements have no padding.
+            let bytes = unsafe { std::slice::from_raw_parts(*address as *const u8, *len) };
+            if self.endpoint().send_at_once(USER, rank, tag, bytes) {
+                return Ok(());
+            }
+        }
+        self.start_one(self.call("send", None, true), item)?.wait(None).map(drop)
+    }
+
+    /// Receives a message. A shorter one leaves the rest of the buffer as it was.
+    pub fn recv<'a>(
+        &self,
+        into: impl Into<RecvBuf<'a>>,
+        from: impl Into<Source>,
+        tag: impl Into<TagFilter>,
+    ) -> Result<Status> {
+        let item = receiving(into, from, tag);
+        let source = if let Source::Rank(rank) = item.peer { Some(rank) } else { None };
+        self.start_one(self.call("recv", None, true), item)?.wait(source)
+    }
+
+    /// Starts a send. See [`Self::scope`] for borrowed memory.
+    pub fn isend<T: Pod>(
+        &self,
+        data: &Buffer<T>,
+        to: impl Into<Destination>,
+        tag: u32,
+    ) -> Result<Request<'static>> {
+        Request::new(self, self.start_one(self.call("isend", None, false), sending(data, to, tag))?, true)
+    }
+
+    /// Starts a receive. See [`Self::scope`] for borrowed memory.
+    pub fn irecv<T: Pod>(
+        &self,
+        into: &Buffer<T>,
+        from: impl Into<Source>,
+        tag: impl Into<TagFilter>,
+    ) -> Result<Request<'static>> {
+        Request::new(self, self.start_one(self.call("irecv", None, false), receiving(into, from, tag))?, true)
+    }
+
+    /// Sends and receives any number of messages at once, each given as `(buffer, peer, tag)`, and returns the
+    /// receives' statuses. No order among them can deadlock.
+    ///
+    /// A wrong argument starts none of them. Any other failure is returned after the rest have finished.
+    pub fn exchange<'a>(
+        &self,
+        sends: impl IntoIterator<Item = (impl Into<SendBuf<'a>>, impl Into<Destination>, u32)>,
+        recvs: impl IntoIterator<Item = (impl Into<RecvBuf<'a>>, impl Into<Source>, impl Into<TagFilter>)>,
+    ) -> Result<List<Status>> {
+        let sends = sends.into_iter().map(|(data, to, tag)| sending(data, to, tag));
+        let recvs = recvs.into_iter().map(|(into, from, tag)| receiving(into, from, tag));
+        self.start_many(self.call("exchange", None, true), sends, recvs, |ticket| ticket.wait(None))
+    }
+
+    /// Returns once every rank has called its barrier.
+    pub fn barrier(&self) -> Result<()> {
+        barrier::run(self, None)
+    }
+
+    /// Waits for a message that a receive with these arguments would take, and describes it.
+    ///
+    /// A stream-ordered send is seen as soon as it is called, not when its stream reaches it.
+    pub fn probe(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> Result<Status> {
+        self.look(from.into(), tag.into(), true).map(|status| status.unwrap_or(Status::NULL))
+    }
+
+    /// Like [`Self::probe`], but gives `None` if there is no such message yet.
+    pub fn try_probe(&self, from: impl Into<Source>, tag: impl Into<TagFilter>) -> Result<Option<Status>> {
+        self.look(from.into(), tag.into(), false)
+    }
+
+    fn look(&self, from: Source, TagFilter(tag): TagFilter, blocking: bool) -> Result<Option<Status>> {
+        let peer = match from {
+            Source::Null => return Ok(Some(Status::NULL)),
+            Source::Any => None,
+            Source::Rank(rank) => Some(self.endpoint().check_rank("probe", rank)?),
+        };
+        let what = Operation { call: "probe", sends: false, peer, tag, internal: false };
+        self.endpoint()
+            .probe(what, USER, blocking, deadline_after(self.timeout))
+            .map_err(|error| error.during(what))
+    }
+
+    /// Returns a failure of a stream-ordered call that has not been reported yet. Call it after synchronising a
+    /// stream, before trusting what the stream has computed.
+    pub fn check(&self) -> Result<()> {
+        self.endpoint().check()
+    }
+
+    /// Finishes what is queued, leaves the job, and returns the first failure that has not been reported.
+    ///
+    /// Peers can still receive what this rank has sent. A message that is staged on the GPU would go with the
+    /// process, so this waits until it is received or its receiver closes.
+    pub fn close(self) -> Result<()> {
+        let failures = self.endpoint().close(deadline_after(self.timeout));
+        drop(self.membership.watch.lock().take());
+        self.endpoint().tidy();
+        let errors: Vec<_> = failures.iter().map(|failure| failure.report()).collect();
+        errors.into_iter().next().map_or(Ok(()), Err)
+    }
+}
+
+impl std::fmt::Debug for Comm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,174 @@
+//! The machine's GPUs, and what the process keeps for each one that it uses.
+
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{CudaContext, result};
+use parking_lot::Mutex;
+
+use super::kernels::Kernels;
+use crate::error::{Attempt, Error, ErrorKind, Result};
+
+/// The first driver that loads the committed PTX: CUDA 12.1.
+const OLDEST_DRIVER: i32 = 12010;
+
+/// A GPU that this process can see.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its number in this process.
+    pub ordinal: usize,
+    /// Its model.
+    pub name: String,
+    /// What identifies it to other processes, spelled as `nvidia-smi` does.
+    pub uuid: String,
+    /// Its compute capability.
+    pub capability: (u32, u32),
+    /// Its number of multiprocessors.
+    pub sms: u32,
+    /// Its memory in bytes.
+    pub memory: usize,
+    /// Whether this process shares it through MPS.
+    pub mps: bool,
+    /// The ordinals of the other GPUs whose memory it can map.
+    pub peers: Vec<usize>,
+}
+
+/// The GPUs that this process can see. If there is none, the error says what is missing.
+pub fn gpus() -> Result<&'static [GpuInfo]> {
+    static FOUND: OnceLock<Result<Vec<GpuInfo>>> = OnceLock::new();
+    FOUND.get_or_init(discover).as_deref().map_err(Error::clone)
+}
+
+fn discover() -> Result<Vec<GpuInfo>> {
+    let missing = |cause: &str| Err(Error::new(ErrorKind::Cuda, cause));
+    // SAFETY: this only tries to load the driver's library, whose initialisers are sound to run.
+    if !unsafe { sys::is_culib_present() } {
+        return missing("libcuda.so.1 was not found: install the NVIDIA driver to use a GPU");
+    }
+    let mut version = 0;
+    // SAFETY: the library is present, and the pointer is to a local.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.to("read the driver's version")?;
+    if version < OLDEST_DRIVER {
+        return missing("the NVIDIA driver is too old: install one for CUDA 12.1 or later (version 530)");
+    }
+    result::init().to("start the CUDA driver")?;
+    match result::device::get_count().to("count the GPUs")? {
+        0 => missing("the CUDA driver sees no GPU"),
+        count => (0..count).map(|device| describe(device, count).to("query a GPU")).collect(),
+    }
+}
+
+fn attribute(device: sys::CUdevice, attribute: Attribute) -> u32 {
+    // SAFETY: any ordinal may be asked about. An attribute that the driver does not know counts as zero.
+    unsafe { result::device::get_attribute(device, attribute) }.unwrap_or(0) as u32
+}
+
+fn describe(device: sys::CUdevice, count: i32) -> Result<GpuInfo, cudarc::driver::DriverError> {
+    let (mut uuid, mut peers) = (sys::CUuuid { bytes: [0; 16] }, Vec::new());
+    // SAFETY: the pointer is to a local. This version tells MIG instances apart.
+    unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }.result()?;
+    for other in (0..count).filter(|&other| other != device) {
+        let mut can = 0;
+        // SAFETY: both ordinals exist, and the pointer is to a local.
+        unsafe { sys::cuDeviceCanAccessPeer(&mut can, device, other) }.result()?;
+        peers.extend((can != 0).then_some(other as usize));
+    }
+    let hex = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
+    Ok(GpuInfo {
+        ordinal: device as usize,
+        name: result::device::get_name(device)?,
+        uuid: ["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"),
+        capability: (
+            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        ),
+        sms: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+        // SAFETY: the ordinal exists.
+        memory: unsafe { result::device::total_mem(device) }?,
+        mps: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0,
+        peers,
+    })
+}
+
+/// Whether kernels on one GPU can use atomics on the other's memory.
+pub(crate) fn has_atomics(from: usize, to: usize) -> bool {
+    let (mut supported, which) =
+        (0, sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
+    // SAFETY: the pointer is to a local, which stays zero if the driver refuses.
+    let _ = unsafe { sys::cuDeviceGetP2PAttribute(&mut supported, which, from as i32, to as i32) };
+    supported != 0
+}
+
+/// A stream of the library's own.
+#[derive(Clone, Copy)]
+pub(crate) struct RawStream(pub sys::CUstream);
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for RawStream {}
+// SAFETY: as above.
+unsafe impl Sync for RawStream {}
+
+/// A GPU in use. It is kept for the life of the process, and with it the primary context: pinned pages and loaded
+/// kernels outlive any one communicator.
+pub(crate) struct Device {
+    pub info: &'static GpuInfo,
+    pub context: Arc<CudaContext>,
+    pub kernels: Kernels,
+    /// For copies that the calling thread waits for.
+    pub utility: RawStream,
+    /// The streams of closed communicators.
+    pub spare_streams: Mutex<Vec<RawStream>>,
+}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock();
+        if let Some(device) = open.iter().find(|device| device.info.ordinal == ordinal) {
+            return Ok(device);
+        }
+        let all = gpus()?;
+        let info = all.get(ordinal).ok_or_else(|| {
+            Error::invalid(format_args!("device is {ordinal}, but the last GPU is number {}", all.len() - 1))
+        })?;
+        let needs = [
+            Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+            Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+        ];
+        if info.capability.0 < 7 || needs.iter().any(|&need| attribute(ordinal as i32, need) == 0) {
+            let cause = format!(
+                "GPU {ordinal} ({}) lacks compute capability 7.0, 64-bit stream memory operations or mapped host \
+                 memory: set STREAMWIRE_DEVICE=none to run without it",
+                info.name
+            );
+            return Err(Error::new(ErrorKind::Cuda, cause));
+        }
+        let context = CudaContext::new(ordinal).to(format_args!("open GPU {ordinal}"))?;
+        let (kernels, utility) = (Kernels::load(info)?, new_stream()?);
+        let device =
+            Box::leak(Box::new(Self { info, context, kernels, utility, spare_streams: Mutex::default() }));
+        open.push(device);
+        Ok(device)
+    }
+
+    /// Makes the GPU's context the calling thread's.
+    pub fn bind(&self) -> Result<()> {
+        self.context.bind_to_thread().to("use the GPU")
+    }
+}
+
+/// A stream in the current context. Its priority lets a transfer's blocks overtake a long kernel's.
+pub(crate) fn new_stream() -> Result<RawStream> {
+    let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+    // SAFETY: the pointer is to a local, and the driver clamps the priority to its highest.
+    unsafe { sys::cuStreamCreateWithPriority(&mut stream, flags, -100) }.to("create a stream")?;
+    Ok(RawStream(stream))
+}
+
+/// Whether anything in this process has loaded the driver.
+pub(crate) fn is_loaded() -> bool {
+    // SAFETY: this loads nothing. The reference that it takes on a loaded driver is kept.
+    !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
+}

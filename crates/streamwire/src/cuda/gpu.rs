@@ -1,0 +1,177 @@
+//! One rank's use of its GPU.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::device::{Device, new_stream};
+use super::kernels::Mirror;
+use super::mappings::{Export, Mappings};
+use super::memory::DeviceMemory;
+use super::queue::Queue;
+use crate::config::{Config, Engine};
+use crate::error::{Attempt, Result};
+use crate::link::card::Card;
+use crate::link::shared::{SLOTS, Shared};
+use crate::stream::lane::Lane;
+
+/// A wait on a side stream holds up the work behind it, so each transfer gets an idle one while there is one.
+const SIDE_STREAMS: usize = 8;
+/// Ranks that are threads share their context's hardware queues. Each is allowed this many: one for its own
+/// stream, one for copies that it waits for, and side streams.
+const QUEUES_PER_THREAD: usize = 4;
+
+/// What waits for a flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Waits {
+    InKernels,
+    /// By stream memory operations. Where processes take turns on a GPU, a kernel that polls wastes its turn.
+    InTheStream,
+    /// Ranks that share a hardware queue cannot park it: the work that would release it is queued behind.
+    OnTheHost,
+}
+
+impl Waits {
+    /// How `own`, which has a GPU, waits in a job of `all`.
+    pub fn choose(own: &Card, all: &[Card]) -> Self {
+        let sharing = || all.iter().filter(|other| own.shares_gpu_with(other));
+        let threads = sharing().filter(|other| other.process == own.process).count();
+        let Some(gpu) = &own.gpu else { return Self::InTheStream };
+        if threads > 1 && gpu.hardware_queues < QUEUES_PER_THREAD * threads {
+            Self::OnTheHost
+        } else if gpu.engine == Engine::NoSm || (gpu.engine == Engine::Auto && own.takes_turns(all)) {
+            Self::InTheStream
+        } else {
+            Self::InKernels
+        }
+    }
+}
+
+/// A block of device memory that peers can map.
+pub(crate) struct Exported {
+    pub memory: DeviceMemory,
+    pub export: Arc<Export>,
+}
+
+pub(crate) struct Gpu {
+    pub device: &'static Device,
+    pub waits: Waits,
+    pub mappings: Mappings,
+    /// A mirror for each slot, and after them the word that kernels set when they see a failure. Without
+    /// kernels there are none.
+    pub mirrors: Option<Arc<Exported>>,
+    /// Some rank is on another GPU.
+    pub has_far_peers: bool,
+    /// The most blocks that one launch may park.
+    pub parked_blocks: u32,
+    /// The one lane that may park more than a block or two.
+    wide: Mutex<Option<Arc<Lane>>>,
+    sides: Mutex<Sides>,
+}
+
+struct Sides {
+    queues: Vec<Queue>,
+    limit: usize,
+    uses: usize,
+}
+
+impl Gpu {
+    pub fn new(
+        device: &'static Device,
+        config: &Config,
+        own: &Card,
+        all: &[Card],
+        shared: &Shared,
+    ) -> Result<Self> {
+        device.bind()?;
+        let mappings = Mappings::new(device, config.mapping_limit);
+        let sharing = || all.iter().filter(|other| own.shares_gpu_with(other));
+        let has_threads = sharing().filter(|other| other.process == own.process).count() > 1;
+        let limit = if has_threads { QUEUES_PER_THREAD - 2 } else { SIDE_STREAMS };
+        let mut gpu = Self {
+            device,
+            waits: Waits::choose(own, all),
+            mappings,
+            mirrors: None,
+            has_far_peers: all.iter().any(|other| other.gpu.is_some() && !own.shares_gpu_with(other)),
+            // Four such blocks fit on an SM, so all ranks together park on at most half of the GPU.
+            parked_blocks: (2 * device.info.sms / sharing().count() as u32).clamp(1, 64),
+            wide: Mutex::default(),
+            sides: Mutex::new(Sides { queues: Vec::new(), limit, uses: 0 }),
+        };
+        if config.engine != Engine::NoSm {
+            let mirrors = gpu.allocate((SLOTS + 1) * Mirror::SIZE as usize, shared)?;
+            mirrors.memory.clear(device.utility.0)?;
+            // SAFETY: the stream is never destroyed.
+            unsafe { sys::cuStreamSynchronize(device.utility.0) }.to("clear GPU memory")?;
+            if gpu.waits == Waits::InKernels {
+                shared.control().mirrors.set(mirrors.export.window(mirrors.memory.address(), 0));
+            }
+            gpu.mirrors = Some(Arc::new(mirrors));
+        }
+        shared.slots.pin()?;
+        Ok(gpu)
+    }
+
+    pub fn has_kernels(&self) -> bool {
+        self.mirrors.is_some()
+    }
+
+    pub fn mirror(&self, slot: u32) -> Option<Mirror> {
+        self.mirrors.as_ref().map(|mirrors| Mirror(mirrors.memory.address() + u64::from(slot) * Mirror::SIZE))
+    }
+
+    pub fn failure_seen(&self) -> u64 {
+        self.mirror(SLOTS as u32).map_or(0, Mirror::ready)
+    }
+
+    /// Device memory for the library's own use.
+    pub fn allocate(&self, len: usize, shared: &Shared) -> Result<Exported> {
+        let memory = DeviceMemory::new(self.device, len)?;
+        Ok(Exported { export: self.mappings.export_own(&memory.allocation, shared)?, memory })
+    }
+
+    /// Fails once a kernel has crashed, after which no stream of the context runs anything.
+    pub fn check_context(&self) -> Result<()> {
+        self.device.bind()?;
+        // SAFETY: the stream is never destroyed.
+        match unsafe { sys::cuStreamQuery(self.device.utility.0) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY | sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED => {
+                Ok(())
+            }
+            other => other.to("go on using the GPU"),
+        }
+    }
+
+    pub fn may_park_widely(&self, lane: &Arc<Lane>) -> bool {
+        let mut wide = self.wide.lock();
+        if wide.as_ref().is_none_or(|holder| !Arc::ptr_eq(holder, lane) && holder.is_idle()) {
+            *wide = Some(Arc::clone(lane));
+        }
+        wide.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, lane))
+    }
+
+    /// A stream of the library's. The context must be current.
+    pub fn side(&self) -> Result<Queue> {
+        let mut sides = self.sides.lock();
+        if let Some(idle) = sides.queues.iter().find(|queue| queue.lane.is_idle()) {
+            return Ok(idle.clone());
+        }
+        if sides.queues.len() < sides.limit {
+            let spare = self.device.spare_streams.lock().pop();
+            let queue = Queue::of_raw(spare.map_or_else(new_stream, Ok)?)?;
+            sides.queues.push(queue.clone());
+            return Ok(queue);
+        }
+        sides.uses += 1;
+        Ok(sides.queues[sides.uses % sides.limit].clone())
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        let idle = self.sides.get_mut().queues.iter().filter(|queue| queue.lane.is_idle());
+        self.device.spare_streams.lock().extend(idle.map(|queue| queue.stream));
+    }
+}

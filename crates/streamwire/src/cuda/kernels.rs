@@ -1,0 +1,205 @@
+//! Launches the kernels of `kernels/moves.cu`, whose structures are repeated here and explained there.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys;
+
+use super::device::{GpuInfo, RawStream};
+use crate::error::{Attempt, Result};
+
+pub(crate) const TAKES_LEASE: u32 = 1;
+pub(crate) const GAVE_LEASE: u32 = 2;
+pub(crate) const DELIVERS: u32 = 4;
+pub(crate) const FAR: u32 = 8;
+pub(crate) const PASSES_VERDICT: u32 = 16;
+
+/// The most moves in one launch.
+pub(crate) const MANY: usize = 32;
+const FEW: usize = 2;
+
+/// The bytes that a block copies in one pass, in a batch and in a bulk launch.
+pub(crate) const TILE: u64 = 256 * 4 * 16;
+pub(crate) const BULK_TILE: u64 = 512 * 8 * 16;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Move {
+    pub flag: u64,
+    pub flag_mirror: u64,
+    pub awaited: u64,
+    pub ticket: u64,
+    pub busy: u64,
+    pub from: u64,
+    pub from_host_landing: u64,
+    pub to: u64,
+    pub len: u64,
+    pub raise: u64,
+    pub raise_mirror: u64,
+    pub raised: u64,
+    pub raised_mirror: u64,
+    pub scratch: u64,
+    pub blocks: u32,
+    pub options: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Launch {
+    pub clock: u64,
+    pub reached: u64,
+    pub finished: u64,
+    pub failure_seen: u64,
+    pub number: u64,
+    pub scratch: u64,
+    pub moves: u32,
+    pub moves_with_blocks: u32,
+    pub wary: u32,
+    pub unused: u32,
+}
+
+#[repr(C)]
+struct Batch<const N: usize> {
+    launch: Launch,
+    moves: [Move; N],
+}
+
+/// A slot's words in device memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Mirror(pub u64);
+
+impl Mirror {
+    pub const SIZE: u64 = 64;
+    const TICKET_SHIFT: u32 = 26;
+    const TARGET_SHIFT: u32 = 24;
+
+    pub fn ready(self) -> u64 {
+        self.0
+    }
+
+    pub fn done(self) -> u64 {
+        self.0 + 8
+    }
+
+    pub fn scratch(self) -> u64 {
+        self.0 + 32
+    }
+
+    /// A slot's ticket, as kernels compare it.
+    pub fn ticket(ticket: u64) -> u64 {
+        ticket << Self::TICKET_SHIFT
+    }
+
+    /// What stands for a flag's final `value` in its mirror.
+    pub fn value(ticket: u64, value: u64) -> u64 {
+        let (target, len) = (value >> 56 & 3, value & ((1 << 56) - 1));
+        let code = match len >> Self::TARGET_SHIFT {
+            _ if target == 0 => 0,
+            0 => target << Self::TARGET_SHIFT | len,
+            _ => 3 << Self::TARGET_SHIFT,
+        };
+        Self::ticket(ticket) | code
+    }
+}
+
+/// The kernels, loaded on one GPU.
+pub(crate) struct Kernels {
+    few: sys::CUfunction,
+    many: sys::CUfunction,
+    bulk: sys::CUfunction,
+    /// The GPU can set a kernel up while the one ahead of it is ending.
+    overlaps: bool,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Kernels {}
+// SAFETY: as above.
+unsafe impl Sync for Kernels {}
+
+impl Kernels {
+    /// Loads them into the current context now, because a load blocks while any stream is parked.
+    pub fn load(info: &GpuInfo) -> Result<Self> {
+        let overlaps = info.capability.0 >= 9;
+        let ptx = match overlaps {
+            true => concat!(include_str!("../../ptx/moves.sm_90.ptx"), "\0"),
+            false => concat!(include_str!("../../ptx/moves.sm_70.ptx"), "\0"),
+        };
+        let mut module = null_mut();
+        // SAFETY: the text ends in a NUL, and the pointer is to a local.
+        unsafe { sys::cuModuleLoadData(&mut module, ptx.as_ptr().cast()) }.to("load streamwire's kernels")?;
+        let find = |name: &CStr| {
+            let mut function = null_mut();
+            // SAFETY: the module is never unloaded. Asking for a function also ends its lazy loading.
+            unsafe { sys::cuModuleGetFunction(&mut function, module, name.as_ptr()) }
+                .to("load streamwire's kernels")
+                .map(|()| function)
+        };
+        Ok(Self {
+            few: find(c"sw_few_moves")?,
+            many: find(c"sw_many_moves")?,
+            bulk: find(c"sw_bulk_move")?,
+            overlaps,
+        })
+    }
+
+    /// Runs up to [`MANY`] moves side by side.
+    ///
+    /// # Safety
+    /// Every address in `launch` and `moves` stays valid until the kernel has ended.
+    pub unsafe fn run(&self, stream: RawStream, mut launch: Launch, moves: &[Move]) -> Result<()> {
+        let mut with_blocks = moves.iter().filter(|one| one.blocks > 0);
+        launch.moves = moves.len() as u32;
+        launch.moves_with_blocks = with_blocks.clone().count() as u32;
+        launch.scratch = with_blocks.next().map_or(0, |first| first.scratch);
+        // SAFETY: the caller vouches for the addresses, and each batch has the size that its kernel takes.
+        unsafe {
+            match moves.len() {
+                ..=FEW => self.launch::<FEW>(self.few, 256, stream, launch, moves),
+                _ => self.launch::<MANY>(self.many, 256, stream, launch, moves),
+            }
+        }
+    }
+
+    /// Runs one long copy.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn run_bulk(&self, stream: RawStream, launch: Launch, bulk: Move) -> Result<()> {
+        // SAFETY: the caller vouches for the addresses, and the kernel takes a batch of one.
+        unsafe { self.launch::<1>(self.bulk, 512, stream, launch, &[bulk]) }
+    }
+
+    unsafe fn launch<const N: usize>(
+        &self,
+        function: sys::CUfunction,
+        threads: u32,
+        stream: RawStream,
+        launch: Launch,
+        moves: &[Move],
+    ) -> Result<()> {
+        let mut batch = Batch { launch, moves: [Move::default(); N] };
+        batch.moves[..moves.len()].copy_from_slice(moves);
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: moves.iter().map(|one| one.blocks).sum::<u32>().max(1),
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.0,
+            attrs: &mut overlap,
+            numAttrs: self.overlaps.into(),
+        };
+        let mut arguments = [(&raw mut batch).cast()];
+        // SAFETY: the driver copies the one argument before it returns. The rest is the caller's promise.
+        unsafe { sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut()) }
+            .to("launch a kernel")
+    }
+}

@@ -1,0 +1,292 @@
+//! CUDA IPC: the allocations that this rank has exported, and those of its peers that it has mapped.
+//!
+//! A peer's mapping keeps an allocation's memory alive after the program has freed it. So the exporter keeps the
+//! books: it counts an allocation against `mapping_limit` from its export until every peer that was sent to it has
+//! confirmed that it is unmapped. Exports go by the driver's allocation id, never by address.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use streamwire_proto::route::Reason;
+use streamwire_proto::slot::{Region, Window};
+
+use super::device::Device;
+use super::graveyard;
+use super::memory::{Allocation, FREES};
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::link::frame::Frame;
+use crate::link::peer::Peer;
+use crate::link::shared::{EXPORTS, ExportRecord, Shared};
+
+/// Rows of the export table that the program's allocations leave to the library's.
+const RESERVED_ROWS: usize = 256;
+
+/// An allocation that peers may map. An operation holds a reference while its window is open.
+pub(crate) struct Export {
+    id: u64,
+    row: u32,
+    allocation: Allocation,
+    last_use: AtomicU64,
+    importers: Mutex<SmallVec<[Arc<Peer>; 2]>>,
+}
+
+impl Export {
+    pub fn window(&self, address: u64, len: u64) -> Window {
+        let region = Region::Device { id: self.id, row: self.row.into() };
+        Window { region, offset: address - self.allocation.base, len }
+    }
+
+    /// Records that `peer` may map it.
+    pub fn lend(&self, peer: &Arc<Peer>) {
+        let mut importers = self.importers.lock();
+        if !peer.same_process && !importers.iter().any(|known| Arc::ptr_eq(known, peer)) {
+            importers.push(Arc::clone(peer));
+        }
+    }
+
+    fn counted_bytes(&self) -> u64 {
+        if self.allocation.ours { 0 } else { self.allocation.len }
+    }
+
+    fn is_freed(&self) -> bool {
+        !matches!(Allocation::at(self.allocation.base), Ok(Some(now)) if now.id == self.allocation.id)
+    }
+}
+
+/// A peer's allocation in this process. An operation holds a reference while it uses it.
+pub(crate) struct Import {
+    base: u64,
+    device: &'static Device,
+    id: u64,
+    peer: Arc<Peer>,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let (base, id, peer) = (self.base, self.id, Arc::clone(&self.peer));
+        graveyard::bury(self.device, move || {
+            // SAFETY: this is the address that opening the handle gave, and no work that uses it is queued.
+            let _ = unsafe { sys::cuIpcCloseMemHandle(base) };
+            peer.tell(Frame::Unmapped { id });
+        });
+    }
+}
+
+/// What a peer has said about a mapping.
+pub(crate) enum Notice {
+    /// It wants its export unmapped.
+    Unmap(Arc<Peer>, u64),
+    /// It has unmapped one of ours.
+    Unmapped(u32, u64),
+    /// It is gone.
+    Gone(u32),
+}
+
+#[derive(Default)]
+struct Tables {
+    /// By allocation id.
+    exports: HashMap<u64, Arc<Export>>,
+    /// Withdrawn, but still mapped by the importers that they list.
+    withdrawn: Vec<Arc<Export>>,
+    imports: HashMap<(u32, u64), Arc<Import>>,
+    counted_bytes: u64,
+    free_rows: Vec<u32>,
+    /// Ticks with each use, and so also makes the exports' ids.
+    clock: u64,
+}
+
+pub(crate) struct Mappings {
+    device: &'static Device,
+    limit: u64,
+    /// Held across CUDA calls, so the library's threads never take it. They leave notices.
+    tables: Mutex<Tables>,
+    notices: Mutex<Vec<Notice>>,
+    has_notices: AtomicBool,
+    frees_seen: AtomicU64,
+}
+
+impl Mappings {
+    pub fn new(device: &'static Device, limit: u64) -> Self {
+        let tables =
+            Mutex::new(Tables { free_rows: (0..EXPORTS as u32).rev().collect(), ..Tables::default() });
+        let (notices, has_notices, frees_seen) = Default::default();
+        Self { device, limit, tables, notices, has_notices, frees_seen }
+    }
+
+    pub fn notify(&self, notice: Notice) {
+        let mut notices = self.notices.lock();
+        notices.push(notice);
+        self.has_notices.store(true, Ordering::Relaxed);
+    }
+
+    /// Acts on notices, and withdraws the exports of memory that the library has freed.
+    pub fn tidy(&self) {
+        let frees = FREES.load(Ordering::Relaxed);
+        if self.frees_seen.load(Ordering::Relaxed) != frees {
+            self.frees_seen.store(frees, Ordering::Relaxed);
+            self.tables.lock().withdraw_freed();
+        }
+        if !self.has_notices.load(Ordering::Relaxed) {
+            return;
+        }
+        let mut tables = self.tables.lock();
+        let notices = {
+            let mut notices = self.notices.lock();
+            self.has_notices.store(false, Ordering::Relaxed);
+            std::mem::take(&mut *notices)
+        };
+        for notice in notices {
+            match notice {
+                // The import's last holder confirms.
+                Notice::Unmap(peer, id) if tables.imports.remove(&(peer.rank, id)).is_some() => {}
+                Notice::Unmap(peer, id) => peer.tell(Frame::Unmapped { id }),
+                Notice::Unmapped(rank, id) => {
+                    let export = tables.withdrawn.iter().find(|export| export.id == id);
+                    export.inspect(|export| export.importers.lock().retain(|peer| peer.rank != rank));
+                }
+                Notice::Gone(rank) => tables.imports.retain(|(owner, _), _| *owner != rank),
+            }
+        }
+        tables.forget_unmapped();
+    }
+
+    /// Exports an allocation, or says why its bytes have to be staged. The context must be current.
+    pub fn export(&self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>, Reason> {
+        if !allocation.exportable {
+            return Err(Reason::NotExportable);
+        }
+        let mut tables = self.tables.lock();
+        tables.clock += 1;
+        if let Some(export) = tables.exports.get(&allocation.id) {
+            export.last_use.store(tables.clock, Ordering::Relaxed);
+            return Ok(Arc::clone(export));
+        }
+        tables.withdraw_freed();
+        if !tables.make_room(if allocation.ours { 0 } else { allocation.len }, self.limit) {
+            return Err(Reason::MappingLimit);
+        }
+        tables.add(allocation, shared).map_err(|_| Reason::NotExportable)
+    }
+
+    /// Exports memory without which the library cannot work. The context must be current.
+    pub fn export_own(&self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>> {
+        self.tables.lock().add(allocation, shared)
+    }
+
+    /// The address of a window in an export of `peer`, and what keeps it mapped. The context must be current.
+    pub fn import(&self, peer: &Arc<Peer>, window: Window) -> Result<(u64, Option<Arc<Import>>)> {
+        let Region::Device { id, row } = window.region else { unreachable!("{window:?} is not on a device") };
+        let withdrawn =
+            || Error::new(ErrorKind::Aborted, format_args!("rank {} has withdrawn its buffer", peer.rank));
+        let record = || peer.shared().export(row, id).ok_or_else(withdrawn);
+        if peer.same_process {
+            let record = record()?;
+            return self.enable_access(record.ordinal as usize).map(|()| (record.base + window.offset, None));
+        }
+        let mut tables = self.tables.lock();
+        let import = match tables.imports.entry((peer.rank, id)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let (mut base, handle) =
+                    (0, sys::CUipcMemHandle { reserved: bytemuck::cast(record()?.handle) });
+                let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+                // SAFETY: the pointer is to a local, and the driver checks the handle.
+                unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags) }
+                    .to(format_args!("map GPU memory of rank {}", peer.rank))?;
+                new.insert(Arc::new(Import { base, device: self.device, id, peer: Arc::clone(peer) }))
+            }
+        };
+        Ok((import.base + window.offset, Some(Arc::clone(import))))
+    }
+
+    fn enable_access(&self, ordinal: usize) -> Result<()> {
+        if ordinal == self.device.info.ordinal {
+            return Ok(());
+        }
+        // SAFETY: the other context is kept for the life of the process.
+        match unsafe { sys::cuCtxEnablePeerAccess(Device::open(ordinal)?.context.cu_ctx(), 0) } {
+            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            other => other.to(format_args!("enable peer access to GPU {ordinal}")),
+        }
+    }
+}
+
+impl Tables {
+    fn add(&mut self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the pointer is to a local, and the driver checks the address.
+        unsafe { sys::cuIpcGetMemHandle(&mut handle, allocation.base) }.to("export GPU memory")?;
+        let full =
+            || Error::new(ErrorKind::Limit, format_args!("a rank can export {EXPORTS} GPU allocations"));
+        let row = self.free_rows.pop().ok_or_else(full)?;
+        self.clock += 1;
+        let (id, handle) = (self.clock, bytemuck::cast(handle.reserved));
+        shared.publish_export(
+            row,
+            id,
+            ExportRecord { base: allocation.base, ordinal: allocation.ordinal as u64, handle },
+        );
+        let export = Arc::new(Export {
+            id,
+            row,
+            allocation: *allocation,
+            last_use: id.into(),
+            importers: Mutex::default(),
+        });
+        self.counted_bytes += export.counted_bytes();
+        self.exports.insert(allocation.id, Arc::clone(&export));
+        Ok(export)
+    }
+
+    /// Whether `bytes` more may be exported now. If not, starts to withdraw the exports that were used longest ago.
+    fn make_room(&mut self, bytes: u64, limit: u64) -> bool {
+        let fits = |counted: u64, rows: usize| counted + bytes <= limit && rows > RESERVED_ROWS;
+        if bytes > limit {
+            return false;
+        }
+        loop {
+            let leaving: u64 = self.withdrawn.iter().map(|export| export.counted_bytes()).sum();
+            if fits(self.counted_bytes - leaving, self.free_rows.len() + self.withdrawn.len()) {
+                break;
+            }
+            let short_of_rows = self.free_rows.len() + self.withdrawn.len() <= RESERVED_ROWS;
+            let idle = self.exports.iter().filter(|(_, export)| Arc::strong_count(export) == 1);
+            let useful = idle.filter(|(_, export)| short_of_rows || export.counted_bytes() > 0);
+            let Some((&oldest, _)) = useful.min_by_key(|(_, export)| export.last_use.load(Ordering::Relaxed))
+            else {
+                break;
+            };
+            self.withdraw(oldest);
+        }
+        self.forget_unmapped();
+        fits(self.counted_bytes, self.free_rows.len())
+    }
+
+    fn withdraw_freed(&mut self) {
+        let freed =
+            self.exports.iter().filter(|(_, export)| Arc::strong_count(export) == 1 && export.is_freed());
+        for allocation in freed.map(|(&allocation, _)| allocation).collect::<Vec<_>>() {
+            self.withdraw(allocation);
+        }
+        self.forget_unmapped();
+    }
+
+    fn withdraw(&mut self, allocation: u64) {
+        if let Some(export) = self.exports.remove(&allocation) {
+            export.importers.lock().iter().for_each(|peer| peer.tell(Frame::Unmap { id: export.id }));
+            self.withdrawn.push(export);
+        }
+    }
+
+    fn forget_unmapped(&mut self) {
+        let unmapped = |export: &mut Arc<Export>| export.importers.lock().iter().all(|peer| peer.is_gone());
+        for export in self.withdrawn.extract_if(.., unmapped) {
+            self.counted_bytes -= export.counted_bytes();
+            self.free_rows.push(export.row);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Reporting failures that no call was there to return, and ending a rank's part in a job.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::schedule::Order;
+
+use super::Endpoint;
+use super::fail::Why;
+use super::state::State;
+use crate::error::{Error, ErrorKind, Result};
+use crate::failure::Failure;
+use crate::link::frame::Frame;
+use crate::link::peer::Fate;
+
+/// How long failed operations get to drain before their streams are given up on.
+const DRAIN: Duration = Duration::from_secs(5);
+
+impl State {
+    fn is_drained(&self) -> bool {
+        self.ops.iter().all(|(_, op)| op.over)
+    }
+
+    /// Whether the peers need nothing more of this process.
+    fn is_delivered(&mut self, endpoint: &Endpoint) -> bool {
+        self.reclaim_all(endpoint);
+        let flushed = self
+            .connected
+            .iter()
+            .all(|peer| peer.is_gone() || peer.socket.as_ref().is_none_or(|socket| socket.is_flushed()));
+        flushed && self.staged_on_device().next().is_none()
+    }
+}
+
+impl Endpoint {
+    /// Returns the oldest failure that has not been reported.
+    pub fn check(&self) -> Result<()> {
+        self.tidy();
+        let mut state = self.state.lock();
+        // A failure that a pass finds is acted on by the next.
+        self.pass(&mut state, false);
+        self.pass(&mut state, false);
+        self.hand_over(&state);
+        state.unreported.retain(|failure| !failure.is_seen());
+        state.unreported.first().map_or(Ok(()), |failure| Err(failure.report()))
+    }
+
+    /// Fails every operation and refuses new ones, and waits a while for the streams to drain.
+    pub fn abort(&self, error: &Error) {
+        {
+            let mut state = self.state.lock();
+            state.refusal.get_or_insert_with(|| error.clone());
+            state.land_flights(self);
+            state.live(|_| true).into_iter().for_each(|id| state.doom(id, error.clone(), None));
+        }
+        self.shared.control().ring(None);
+        let limit = Instant::now() + DRAIN;
+        self.block_on(None, Some(limit), |state| {
+            (state.is_drained() || Instant::now() >= limit).then_some(())
+        });
+    }
+
+    /// Finishes what is under way, and leaves the job. Returns the failures that have not been reported.
+    pub fn close(&self, deadline: Option<Instant>) -> Vec<Arc<Failure>> {
+        let closed = Error::new(ErrorKind::Closed, "the communicator is closed");
+        let mut first = false;
+        self.with_board(|state, board| {
+            first = !std::mem::replace(&mut state.closing, true);
+            state.refusal = Some(closed.clone());
+            for id in state.live(|op| op.form.order == Order::Host && op.posted) {
+                state.withdraw(self, board, id);
+            }
+            for id in state.live(|op| !op.form.blocking && op.ordered.is_none()) {
+                let op = state.op(id);
+                if op.posted || op.transfer.as_ref().is_some_and(|transfer| transfer.finish_due) {
+                    state.doom(
+                        id,
+                        Error::new(
+                            ErrorKind::Closed,
+                            "the communicator was closed before the request's wait",
+                        ),
+                        None,
+                    );
+                }
+            }
+            state
+                .unexpected
+                .take_all()
+                .iter()
+                .for_each(|message| state.turn_away(self, message, Some(Why::Closed)));
+            state.connected.iter().for_each(|peer| peer.tell(Frame::Closing {}));
+            // Receives from this rank itself are as hopeless as those from any other that closes.
+            state.channel(self.rank).fate = Fate::Closing;
+            state.chores = true;
+        });
+        if !first {
+            return Vec::new();
+        }
+        let mut nudged = Instant::now();
+        let in_time = self.block_on(None, deadline, |state| {
+            if state.is_drained() && state.is_delivered(self) {
+                return Some(true);
+            }
+            if nudged.elapsed() > Duration::from_millis(1) {
+                // A receiver leaves a slot only in a pass.
+                nudged = Instant::now();
+                let memories = state.connected.iter().filter_map(|peer| peer.memory.as_ref());
+                memories.for_each(|memory| memory.control().ring(Some(Urgency::Urgent)));
+            }
+            deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| false)
+        });
+        if !in_time {
+            let error = Error::new(
+                ErrorKind::Timeout,
+                "the communicator was closed, and its messages were not delivered in time",
+            );
+            self.abort(&error);
+            let mut state = self.state.lock();
+            if state.unreported.is_empty() {
+                state.orphan(Failure::new(error));
+            }
+        }
+        self.leave()
+    }
+
+    /// Leaves the job without a word, so that the peers take this rank for dead.
+    pub fn desert(&self) {
+        self.abort(&Error::new(ErrorKind::Closed, "the communicator was dropped in a panic"));
+        self.state.lock().closing = true;
+        self.leave().iter().for_each(|failure| _ = failure.report());
+    }
+
+    fn leave(&self) -> Vec<Arc<Failure>> {
+        self.shared.file.seal();
+        let mut state = self.state.lock();
+        state.staged_on_device().for_each(|slot| self.shared.slot(slot).close(Why::Closed.at(self.rank)));
+        for (_, op) in state.ops.iter_mut().filter(|(_, op)| !op.over) {
+            // A stream or a peer that never drained may yet use its buffer, which therefore has to stay.
+            std::mem::forget(op.lease.take());
+        }
+        let unreported = std::mem::take(&mut state.unreported);
+        drop(state);
+        self.stop_threads();
+        unreported.into_iter().filter(|failure| !failure.is_seen()).collect()
+    }
+
+    pub(super) fn stop_threads(&self) {
+        self.state.lock().stopped = true;
+        self.shared.control().ring(Some(Urgency::Urgent));
+        self.hub.shut();
+        let current = std::thread::current().id();
+        // A task that the progress thread has woken may be the one that closes.
+        for thread in std::mem::take(&mut *self.threads.lock())
+            .into_iter()
+            .filter(|other| other.thread().id() != current)
+        {
+            // A thread that has panicked has said so.
+            let _ = thread.join();
+        }
+    }
+}

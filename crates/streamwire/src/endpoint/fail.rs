@@ -1,0 +1,309 @@
+//! How operations fail.
+//!
+//! An operation is first *doomed*, from anywhere. The next pass that holds the board fails it: it closes its slots
+//! at both ends, taints its stream, and fails what is queued behind it in the same way. Only then, and only once
+//! the other end cannot touch its buffer, are its waits ended.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use streamwire_proto::board::Locked;
+use streamwire_proto::schedule::Order;
+use streamwire_proto::slot::{End, Parting};
+use streamwire_proto::step::Step;
+
+use super::Endpoint;
+use super::op::{Failed, Op, OpId, Role, Transfer};
+use super::state::State;
+use crate::error::{Error, ErrorKind};
+use crate::failure::Failure;
+use crate::link::frame::Frame;
+use crate::link::peer::Fate;
+
+pub(super) struct Doom {
+    id: OpId,
+    error: Error,
+    root: Option<Arc<Failure>>,
+}
+
+/// What a slot's cause says, besides which rank closed it.
+#[derive(Clone, Copy)]
+pub(super) enum Why {
+    Timeout = 1,
+    Behind = 2,
+    Closed = 3,
+    Error = 4,
+}
+
+impl Why {
+    pub fn at(self, rank: u32) -> u64 {
+        u64::from(rank) << 8 | self as u64
+    }
+
+    fn of(error: &Error) -> Self {
+        match error.kind() {
+            ErrorKind::Timeout => Self::Timeout,
+            ErrorKind::Aborted => Self::Behind,
+            ErrorKind::Closed => Self::Closed,
+            _ => Self::Error,
+        }
+    }
+
+    fn error(cause: u64) -> Error {
+        let rank = (cause >> 8) as u32;
+        let what = match cause & 0xff {
+            1 => "it timed out there",
+            2 => "it was queued behind a failure there",
+            3 => return Fate::Closed.loss(rank),
+            _ => "it failed there",
+        };
+        Error::new(ErrorKind::Aborted, format_args!("rank {rank} gave the transfer up: {what}"))
+    }
+}
+
+impl Transfer {
+    /// Whether one kernel does all of a direct move, and so can enter the slot itself at the last moment.
+    pub fn enters_by_kernel(&self, endpoint: &Endpoint) -> bool {
+        self.direct && self.plan.cpu.is_empty() && endpoint.gpu.as_ref().is_some_and(|gpu| gpu.has_kernels())
+    }
+
+    /// Enters the visited slot now, for a direct move that cannot be called off once it is queued. If that is
+    /// refused, the slot has a cause.
+    pub fn enter_for_good(&self, endpoint: &Endpoint) {
+        let piecewise =
+            self.enters_by_kernel(endpoint) || matches!(self.plan.cpu.last(), Some(Step::Share(_)));
+        if let Some(visit) = self.visit.as_ref().filter(|_| self.direct && !piecewise) {
+            let _ = visit.slot().enter(End::Visitor);
+        }
+    }
+}
+
+impl Endpoint {
+    /// Fails the operations behind a taint that has just been set, before its stream goes on.
+    pub(super) fn fail_spoiled(&self) {
+        self.state.lock().chores = true;
+        self.block_on(None, None, |state| (!state.chores && state.doomed.is_empty()).then_some(()));
+    }
+}
+
+impl State {
+    /// `root` is given if it fails in the wake of another.
+    pub fn doom(&mut self, id: OpId, error: Error, root: Option<Arc<Failure>>) {
+        let op = self.op(id);
+        if op.is_live() {
+            op.doomed = true;
+            let error = error.during(op.what);
+            self.doomed.push(Doom { id, error, root });
+        }
+    }
+
+    pub fn doom_for_cause(&mut self, id: OpId, cause: u64) {
+        self.doom(id, Why::error(cause), None);
+    }
+
+    /// Takes a receive that is still posted off the board, which is no failure unless somebody waits for it. The
+    /// rings must have been drained under `board`.
+    pub fn withdraw(&mut self, endpoint: &Endpoint, board: &Locked<'_>, id: OpId) {
+        let op = self.op(id);
+        if op.posted && op.is_live() {
+            let error = Error::new(ErrorKind::Closed, "the communicator was closed before a message came")
+                .during(op.what);
+            let root = Failure::new(error.clone());
+            root.report();
+            self.fail(endpoint, board, Doom { id, error, root: Some(root) });
+        }
+    }
+
+    /// Dooms an operation that is behind a failure, that the other end has failed, or whose peer is gone.
+    pub fn doom_if_hopeless(&mut self, endpoint: &Endpoint, id: OpId) {
+        let op = &self.ops[id as usize];
+        if let Some(root) = op.spoiler() {
+            return self.doom(id, root.consequence(), Some(root));
+        }
+        let Some(transfer) = &op.transfer else { return };
+        if let Some(cause) = transfer.cause(&endpoint.shared) {
+            return self.doom_for_cause(id, cause);
+        }
+        let gone = transfer
+            .peer
+            .as_ref()
+            .map(|peer| peer.rank)
+            .filter(|&rank| self.channels[rank as usize].fate.is_gone());
+        if let Some(rank) = gone.filter(|_| op.is_live() && !transfer.is_independent(&endpoint.shared)) {
+            let error = self.loss(rank);
+            self.doom(id, error, None);
+        }
+    }
+
+    /// The error for an operation that needs a rank which is closing or gone.
+    pub fn loss(&mut self, rank: u32) -> Error {
+        let channel = self.channel(rank);
+        channel.mourned |= channel.fate == Fate::Died;
+        channel.fate.loss(rank)
+    }
+
+    /// The rank whose end means that a receive from `source` must not wait. A wildcard fails for a death that has
+    /// failed nothing else yet, and when no other rank is left.
+    pub fn silence(&self, endpoint: &Endpoint, source: Option<u32>) -> Option<u32> {
+        let channel = |rank: &u32| &self.channels[*rank as usize];
+        let silent = |rank: &u32| channel(rank).fate != Fate::Alive;
+        if source.is_some() {
+            return source.filter(silent);
+        }
+        let mut others = (0..self.channels.len() as u32).filter(|&rank| rank != endpoint.rank);
+        let unmourned =
+            others.clone().find(|rank| channel(rank).fate == Fate::Died && !channel(rank).mourned);
+        unmourned.or_else(|| others.clone().all(|rank| silent(&rank)).then(|| others.next()).flatten())
+    }
+
+    pub fn has_chores(&self, endpoint: &Endpoint) -> bool {
+        self.chores
+            || !self.doomed.is_empty()
+            || self.alerts_seen != endpoint.shared.control().alerts.load(Ordering::Acquire)
+            || self.next_deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    /// Finds the operations that have to fail, and fails them. The rings must have been drained under `board`.
+    pub fn do_chores(&mut self, endpoint: &Endpoint, board: &Locked<'_>) {
+        let alerts = endpoint.shared.control().alerts.load(Ordering::Acquire);
+        let mut search =
+            std::mem::take(&mut self.chores) | (std::mem::replace(&mut self.alerts_seen, alerts) != alerts);
+        // What has finished must not fail for having been noticed late.
+        self.land_flights(endpoint);
+        if search {
+            self.handle_fates(endpoint);
+        }
+        if let Some(now) =
+            self.next_deadline.map(|_| Instant::now()).filter(|&now| Some(now) >= self.next_deadline)
+        {
+            self.expire(endpoint, now);
+        }
+        while search || !self.doomed.is_empty() {
+            if std::mem::take(&mut search) {
+                self.live(|_| true).into_iter().for_each(|id| self.doom_if_hopeless(endpoint, id));
+            }
+            // In stream order, so that the first failure on a stream is the root of the rest.
+            let mut doomed = std::mem::take(&mut self.doomed);
+            doomed.sort_by_key(|doom| self.ops[doom.id as usize].ordered.as_ref().map(|point| point.value));
+            for doom in doomed {
+                search |= self.fail(endpoint, board, doom);
+            }
+        }
+    }
+
+    pub fn live(&self, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        self.ops.iter().filter(|(_, op)| op.is_live() && wanted(op)).map(|(id, _)| id as OpId).collect()
+    }
+
+    fn handle_fates(&mut self, endpoint: &Endpoint) {
+        let mut died = None;
+        let mut changed = false;
+        for (rank, channel) in self.channels.iter_mut().enumerate() {
+            if std::mem::replace(&mut channel.fate_handled, channel.fate) == channel.fate {
+                continue;
+            }
+            changed = true;
+            died = died.or((channel.fate == Fate::Died).then_some(rank as u32));
+            if channel.fate.is_gone() {
+                channel.gone_at = Some(Instant::now());
+                channel.arriving.clear();
+                self.stock.refund(std::mem::take(&mut channel.staged));
+            }
+        }
+        for id in self.live(|op| changed && op.posted) {
+            let source = self.op(id).what.peer;
+            if let Some(rank) = died.filter(|_| source.is_none()).or_else(|| self.silence(endpoint, source)) {
+                let error = self.loss(rank);
+                self.doom(id, error, None);
+            }
+        }
+    }
+
+    fn expire(&mut self, endpoint: &Endpoint, now: Instant) {
+        for id in self.live(|op| op.deadline.is_some_and(|deadline| deadline <= now)) {
+            // A message that has come is not late just because nobody has looked.
+            self.run_cpu_steps(endpoint, id, false);
+            let op = self.op(id);
+            op.deadline = None;
+            let arrived = |transfer: &Transfer| transfer.is_independent(&endpoint.shared);
+            let cause = match (op.status, op.transfer.as_deref()) {
+                (None, _) => "no such message was sent in time",
+                _ if !op.is_reached() && op.form.order == Order::Host => {
+                    "earlier work on its buffer did not finish in time"
+                }
+                (_, Some(transfer)) if arrived(transfer) || transfer.is_through() => continue,
+                _ if op.what.sends => "the message was not received in time",
+                _ => "the message was sent, but did not arrive in time",
+            };
+            self.doom(id, Error::new(ErrorKind::Timeout, cause), None);
+        }
+        self.next_deadline =
+            self.ops.iter().filter(|(_, op)| op.is_live()).filter_map(|(_, op)| op.deadline).min();
+    }
+
+    /// Says whether a stream has been tainted.
+    fn fail(&mut self, endpoint: &Endpoint, board: &Locked<'_>, doom: Doom) -> bool {
+        let Doom { id, error, root } = doom;
+        self.op(id).doomed = false;
+        self.activate(id);
+        if self.op(id).posted {
+            board.remove(id);
+            self.unpost(id);
+        }
+
+        let op = self.op(id);
+        let at_finish = op.ordered.as_ref().map(|point| point.lane.at(point.value + 1));
+        let root = root.or_else(|| at_finish?.failure()).unwrap_or_else(|| Failure::new(error.clone()));
+        if let Some(transfer) = &mut op.transfer {
+            transfer.abandon(endpoint, Why::of(&error).at(endpoint.rank));
+        }
+        let tainted = op.ordered.as_ref().inspect(|point| point.lane.taint(point.value, &root)).is_some();
+        op.failed = Some(Failed { error, root: Arc::clone(&root), at: Instant::now() });
+        if !op.has_waiter {
+            self.orphan(root);
+        }
+        tainted
+    }
+
+    /// Leaves a failure to the next call, `check`, `close` or the exit status.
+    pub fn orphan(&mut self, root: Arc<Failure>) {
+        if !root.is_seen() && !self.unreported.iter().any(|known| Arc::ptr_eq(known, &root)) {
+            root.insist();
+            self.unreported.push(root);
+        }
+    }
+
+    /// Ends the waits of a failed operation, once that is safe.
+    pub fn release(&mut self, endpoint: &Endpoint, id: OpId) {
+        let Some(transfer) = &mut self.ops[id as usize].transfer else { return };
+        let gone = transfer.peer.as_ref().is_some_and(|peer| self.channels[peer.rank as usize].is_at_rest());
+        let held = !gone
+            && !transfer.released
+            && transfer.slots(&endpoint.shared).any(|(slot, end)| slot.is_held(end));
+        if !transfer.copying && !held {
+            let parting = if gone { Parting::Gone } else { Parting::Alive };
+            transfer.slots(&endpoint.shared).for_each(|(slot, end)| slot.release(end, parting));
+            transfer.released = true;
+        }
+    }
+}
+
+impl Transfer {
+    /// Whether nothing of it is left to run.
+    fn is_through(&self) -> bool {
+        !self.has_cpu_steps() && self.flights == 0 && !self.finish_due
+    }
+
+    /// Fails it at both ends, and drops the steps that are not queued.
+    fn abandon(&mut self, endpoint: &Endpoint, cause: u64) {
+        self.slots(&endpoint.shared).for_each(|(slot, _)| slot.close(cause));
+        match (&self.peer, self.role) {
+            (Some(peer), Role::Transmit(number)) => peer.tell(Frame::Failed { number, cause }),
+            (Some(peer), _) => _ = peer.memory.as_ref().inspect(|memory| memory.control().alert()),
+            (None, _) => {}
+        }
+        self.plan.cpu.clear();
+        self.finish_due = false;
+    }
+}

@@ -1,0 +1,273 @@
+//! References to operations, and the ways to wait for one.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+use streamwire_proto::schedule::{Form, Order};
+use streamwire_proto::step::{Signal, Step, is_landed};
+
+use super::Endpoint;
+use super::op::{Op, OpId};
+use super::progress::Guard;
+use super::state::State;
+use super::submit::Target;
+use crate::address::Status;
+use crate::error::{Error, Result};
+use crate::failure::Failure;
+use crate::idle::poll_until;
+use crate::stream::Stream;
+
+/// A failure is reported when its buffer is free again, or after this long if the other end holds on to it.
+const GRACE: Duration = Duration::from_millis(100);
+
+/// Keeps an operation in the table.
+pub(crate) struct Handle {
+    endpoint: Arc<Endpoint>,
+    /// `None` once it has been let go.
+    id: Option<OpId>,
+    /// It is the handle that the call gave out.
+    primary: bool,
+    /// The buffer is a plain borrow, so nothing may return before the operation is over.
+    borrowed: bool,
+}
+
+impl Op {
+    /// Whether the steps that a waiting thread has to queue would run at once.
+    fn is_due(&self, endpoint: &Endpoint) -> bool {
+        let Some(transfer) = self.transfer.as_ref().filter(|transfer| transfer.finish_due) else {
+            return false;
+        };
+        let Some(&Step::Wait(signal, value)) = transfer.plan.finish.first() else { return false };
+        let up = || transfer.flag(signal, &endpoint.shared).is_some_and(|flag| flag.admits(value));
+        self.is_live() && !self.submitting && self.status.is_some() && up() && self.is_reached()
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.failed.as_ref().is_some_and(|failed| failed.at.elapsed() > GRACE)
+    }
+
+    /// Whether a task that waits for it has something to do.
+    pub fn has_news(&self, endpoint: &Endpoint) -> bool {
+        self.over || self.is_overdue() || self.is_due(endpoint)
+    }
+
+    fn outcome(&self) -> Result<Status> {
+        self.failed.as_ref().map_or(Ok(self.status.unwrap_or(Status::NULL)), |failed| Err(failed.report()))
+    }
+}
+
+impl State {
+    fn let_go(&mut self, id: OpId, primary: bool) {
+        let op = self.op(id);
+        op.holders -= 1;
+        op.has_waiter &= !primary;
+        if let Some(root) = op.failed.as_ref().filter(|_| primary).map(|failed| Arc::clone(&failed.root)) {
+            self.orphan(root);
+        }
+        self.remove_if_unused(id);
+    }
+}
+
+impl Endpoint {
+    /// Queues the last steps of an operation on a side stream, for want of a stream that waits for it.
+    fn finish_aside(self: &Arc<Self>, state: &mut Guard<'_>, id: OpId) {
+        let mut works = [state.take_finish(self, id)];
+        let form = Form { order: Order::Host, blocking: false };
+        MutexGuard::unlocked(state, || {
+            self.submit(form, &Target::Host, &mut Target::Host.turn(), &mut works, false)
+        });
+    }
+
+    /// The outcome of an operation, if a thread that waits for it may have it now.
+    fn look(self: &Arc<Self>, state: &mut Guard<'_>, id: OpId, borrowed: bool) -> Option<Result<Status>> {
+        let op = state.op(id);
+        if let Some(transfer) = op.is_due(self).then_some(&mut op.transfer).and_then(Option::as_mut) {
+            let landed =
+                transfer.flag(Signal::Done, &self.shared).is_some_and(|flag| is_landed(flag.value()));
+            let copies =
+                |step: &Step| matches!(step, Step::Copy { .. }) || (*step == Step::Deliver && landed);
+            if transfer.plan.finish.iter().any(copies) {
+                self.finish_aside(state, id);
+            } else {
+                transfer.finish_due = false;
+                state.try_conclude(self, id);
+            }
+        }
+        let op = state.op(id);
+        (op.over || (!borrowed && op.is_overdue())).then(|| op.outcome())
+    }
+}
+
+impl Handle {
+    /// Takes over the call's hold on an operation.
+    pub(super) fn new(endpoint: &Arc<Endpoint>, id: OpId, borrowed: bool) -> Self {
+        Self { endpoint: Arc::clone(endpoint), id: Some(id), primary: true, borrowed }
+    }
+
+    /// Moves the duty to outlast a borrowed buffer to a second handle, which waits when it is dropped.
+    pub fn split_borrow(&mut self) -> Self {
+        self.endpoint.state.lock().op(self.id()).holders += 1;
+        let borrowed = std::mem::take(&mut self.borrowed);
+        Self { endpoint: Arc::clone(&self.endpoint), id: self.id, primary: false, borrowed }
+    }
+
+    fn id(&self) -> OpId {
+        self.id.expect("only a handle that is being dropped has let go")
+    }
+
+    pub fn set_deadline(&self, deadline: Option<Instant>) {
+        let mut state = self.endpoint.state.lock();
+        state.op(self.id()).deadline = deadline;
+        deadline.inspect(|&deadline| self.endpoint.watch_deadline(&mut state, deadline, false));
+    }
+
+    /// Blocks until the operation is over. `source` is a hint: the rank that its message is due from.
+    pub fn wait(mut self, source: Option<usize>) -> Result<Status> {
+        let (endpoint, id) = (&self.endpoint, self.id());
+        let expected = source.map(|rank| endpoint.shared.ring_from(rank as u32));
+        let outcome = endpoint.block_on(expected, None, |state| {
+            endpoint.look(state, id, self.borrowed).inspect(|_| state.let_go(id, self.primary))
+        });
+        self.id = None;
+        outcome
+    }
+
+    /// Blocks until the operation is over, and returns its failure unless that has been reported.
+    pub fn see_out(self) -> Result<()> {
+        self.endpoint.block_on(None, None, |state| {
+            let seen = state.op(self.id()).failed.as_ref().is_some_and(|failed| failed.root.is_seen());
+            self.endpoint
+                .look(state, self.id(), true)
+                .map(|outcome| if seen { Ok(()) } else { outcome.map(drop) })
+        })
+    }
+
+    /// Blocks until the operation is matched.
+    pub fn status(&self) -> Result<Status> {
+        self.endpoint.block_on(None, None, |state| {
+            let op = state.op(self.id());
+            (op.failed.is_some() || op.status.is_some() && !op.doomed).then(|| op.outcome())
+        })
+    }
+
+    /// The outcome, if the operation is over. If not, `waker` is woken when it is worth asking again.
+    pub fn test(&self, waker: Option<&Waker>) -> Option<Result<Status>> {
+        let (endpoint, id, waker) = (&self.endpoint, self.id(), waker.cloned());
+        let mut state = endpoint.state.lock();
+        // Dropped after the lock, since that may run any code.
+        let _stale = state.op(id).waker.take();
+        // An executor's thread leaves long copies to the progress thread.
+        endpoint.pass(&mut state, waker.is_none());
+        let outcome = endpoint.look(&mut state, id, self.borrowed);
+        if outcome.is_none() && waker.is_some() {
+            state.op(id).waker = waker;
+            state.activate(id);
+        }
+        endpoint.hand_over(&state);
+        drop(state);
+        outcome
+    }
+
+    /// Makes `stream`, on which the operation was started, wait for it.
+    pub fn order(&self, stream: Stream<'_>) -> Result<()> {
+        let (endpoint, id) = (&self.endpoint, self.id());
+        let target = Target::new(endpoint, Some(stream))?;
+        let mut held = target.turn();
+        let mut state = endpoint.state.lock();
+        endpoint.pass(&mut state, false);
+        let op = state.op(id);
+        if op.over || op.failed.is_some() {
+            return op.outcome().map(drop);
+        }
+        let form = op.form;
+        op.ordered = target.lane().map(|lane| lane.next());
+        let mut works = [state.take_finish(endpoint, id)];
+        state.doom_if_hopeless(endpoint, id);
+        drop(state);
+        endpoint.submit(form, &target, &mut held, &mut works, false);
+        works[0].error.take().map_or(Ok(()), Err)
+    }
+
+    /// Puts back an error that [`Self::order`] has returned to a caller who cannot pass it on.
+    pub fn escalate(&self, stream: Stream<'_>, error: Error) {
+        let failure = Failure::new(error);
+        if let Ok(target) = Target::new(&self.endpoint, Some(stream)) {
+            target.lane().inspect(|lane| lane.taint(lane.issued(), &failure));
+        }
+        self.endpoint.state.lock().orphan(failure);
+    }
+
+    /// Gives up on a host-ordered operation: a receive that has no message yet is withdrawn, and anything else
+    /// finishes unattended.
+    pub fn abandon(&self) {
+        let (endpoint, id) = (&self.endpoint, self.id());
+        if endpoint.state.lock().op(id).posted {
+            endpoint.with_board(|state, board| state.withdraw(endpoint, board, id));
+        }
+        let mut state = endpoint.state.lock();
+        let _stale = state.op(id).waker.take();
+        if state.op(id).transfer.as_ref().is_some_and(|transfer| transfer.finish_due) {
+            endpoint.finish_aside(&mut state, id);
+        }
+        state.advance(endpoint, id, false);
+        drop(state);
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let Some(id) = self.id else { return };
+        if self.borrowed {
+            self.abandon();
+            self.endpoint.block_on(None, None, |state| state.op(id).over.then_some(()));
+        }
+        self.endpoint.state.lock().let_go(id, self.primary);
+    }
+}
+
+/// Blocks until one of the operations is over, and says which.
+pub(crate) fn wait_any<'a>(
+    handles: impl Iterator<Item = (usize, &'a Handle)> + Clone,
+) -> Option<(usize, Result<Status>)> {
+    let endpoint = &handles.clone().next()?.1.endpoint;
+    if handles.clone().all(|(_, handle)| Arc::ptr_eq(&handle.endpoint, endpoint)) {
+        return Some(endpoint.block_on(None, None, |state| {
+            handles.clone().find_map(|(index, handle)| {
+                Some((index, endpoint.look(state, handle.id(), handle.borrowed)?))
+            })
+        }));
+    }
+    let mut found = None;
+    poll_until(|| {
+        found = handles.clone().find_map(|(index, handle)| Some((index, handle.test(None)?)));
+        found.is_some()
+    });
+    found
+}
+
+/// What a CPU stream does when it reaches a call: it sets its operations going, and waits for the given ones.
+pub(crate) struct Errand {
+    endpoint: Arc<Endpoint>,
+    awaited: SmallVec<[OpId; 12]>,
+}
+
+impl Errand {
+    /// Takes a hold on each operation.
+    pub(super) fn new(endpoint: &Arc<Endpoint>, awaited: impl Iterator<Item = OpId>) -> Self {
+        let mut state = endpoint.state.lock();
+        Self {
+            awaited: awaited.inspect(|&id| state.op(id).holders += 1).collect(),
+            endpoint: Arc::clone(endpoint),
+        }
+    }
+
+    pub fn run(self) {
+        self.endpoint.block_on(None, None, |state| {
+            let over = self.awaited.iter().all(|&id| state.op(id).over);
+            over.then(|| self.awaited.iter().for_each(|&id| state.let_go(id, false)))
+        });
+    }
+}

@@ -1,0 +1,264 @@
+//! Takes envelopes from the rings, and gives each receive its message.
+
+use std::sync::Arc;
+
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::board::Locked;
+use streamwire_proto::plan::Plan;
+use streamwire_proto::ring::{Body, CELLS, Envelope, Ring};
+use streamwire_proto::route::{self, Memory, Offer, Path, Target};
+use streamwire_proto::slot::UP;
+use streamwire_proto::step::delivered;
+
+use super::Endpoint;
+use super::fail::Why;
+use super::op::{OpId, Role, Spot, Transfer, Visit};
+use super::state::State;
+use crate::address::Status;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::frame::Frame;
+use crate::link::peer::Peer;
+use crate::link::wire::Inbound;
+
+/// A message that is out of its ring.
+pub(super) struct Message {
+    pub envelope: Envelope,
+    pub payload: Payload,
+}
+
+pub(super) enum Payload {
+    /// The envelope says where it is.
+    None,
+    Inline(Vec<u8>),
+    Wire(Arc<Inbound>),
+}
+
+impl Message {
+    pub fn status(&self) -> Status {
+        status_of(&self.envelope)
+    }
+
+    fn visit(&self, peer: &Peer) -> Option<Visit> {
+        match (&self.payload, self.envelope.body) {
+            (Payload::Wire(inbound), _) => Some(Visit::Wire(Arc::clone(inbound))),
+            (_, Body::Offered(slot)) => Some(Visit::Shared(peer.memory.clone()?, slot)),
+            _ => None,
+        }
+    }
+
+    /// Where the bytes of an offered message are.
+    pub fn window(&self, peer: &Peer) -> Result<Spot> {
+        match (&self.payload, self.envelope.body) {
+            (Payload::Wire(inbound), _) => Ok(Spot::Here(inbound.address(), Memory::Pageable)),
+            (_, Body::Offered(slot)) => {
+                peer.shared().slot(slot).main.get().map_or(Ok(Spot::Unknown), |at| Spot::of(at, peer))
+            }
+            _ => Ok(Spot::Unknown),
+        }
+    }
+
+    pub fn fetch_plan(&self, own: Memory, window: &Spot) -> Plan {
+        Plan::fetch(own, self.envelope.len, Offer { memory: window.memory(), path: self.envelope.path })
+    }
+}
+
+fn status_of(envelope: &Envelope) -> Status {
+    let Envelope { key, len, path, .. } = *envelope;
+    Status { source: Some(key.source as usize), tag: key.tag, nbytes: len as usize, path }
+}
+
+impl Endpoint {
+    /// The sender of a message. It connected before it sent.
+    pub(super) fn sender(&self, envelope: &Envelope) -> &Arc<Peer> {
+        self.peer(envelope.key.source).expect("a sender is connected")
+    }
+
+    /// Lets the sender send one more.
+    fn count_received(&self, envelope: &Envelope) {
+        match self.sender(envelope) {
+            peer if peer.memory.is_some() => self.shared.ring_from(peer.rank).count_received(),
+            peer => peer.tell(Frame::Received { len: envelope.len }),
+        }
+    }
+}
+
+impl State {
+    /// Whether [`Self::drain`] would find anything.
+    pub fn has_mail(&self, endpoint: &Endpoint) -> bool {
+        !self.arrivals.is_empty()
+            || self.connected.iter().any(|peer| !endpoint.shared.ring_from(peer.rank).is_empty())
+    }
+
+    /// Matches every message that has arrived.
+    pub fn drain(&mut self, endpoint: &Endpoint, board: &Locked<'_>) {
+        for index in 0..self.connected.len() {
+            let source = self.connected[index].rank;
+            let ring = endpoint.shared.ring_from(source);
+            // Bounded, because inline messages may keep coming. No other kind can, while the board is locked.
+            for envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
+                match board.take(&envelope) {
+                    Some(id) if self.receive_in_place(id, &envelope, ring) => {
+                        ring.count_received();
+                        self.try_conclude(endpoint, id);
+                    }
+                    receive => {
+                        let payload = self.hold_payload(&envelope, ring);
+                        self.sort(endpoint, receive, Message { envelope, payload });
+                    }
+                }
+                ring.pop();
+            }
+        }
+        while let Some(message) = self.arrivals.pop_front() {
+            self.sort(endpoint, board.take(&message.envelope), message);
+        }
+    }
+
+    /// The shortest way: from the ring into the buffer of a receive that is ready for it.
+    fn receive_in_place(&mut self, id: OpId, envelope: &Envelope, ring: &Ring) -> bool {
+        let op = self.op(id);
+        let fits = envelope.body == Body::Inline && envelope.len <= op.bytes.len as u64;
+        if !(fits
+            && op.transfer.is_none()
+            && !op.doomed
+            && op.behind.iter().all(|point| point.is_behind_us()))
+        {
+            return false;
+        }
+        // SAFETY: a receive without a transfer is into host memory, which it has leased or borrowed, and whatever
+        // was to use that memory before it is done.
+        ring.read_front(unsafe {
+            std::slice::from_raw_parts_mut(op.bytes.address as *mut u8, envelope.len as usize)
+        });
+        op.status = Some(status_of(envelope));
+        self.unpost(id);
+        true
+    }
+
+    fn hold_payload(&mut self, envelope: &Envelope, ring: &Ring) -> Payload {
+        if envelope.body != Body::Inline {
+            return Payload::None;
+        }
+        let mut bytes = self.spare_payloads.pop().unwrap_or_default();
+        bytes.resize(envelope.len as usize, 0);
+        ring.read_front(&mut bytes);
+        Payload::Inline(bytes)
+    }
+
+    fn sort(&mut self, endpoint: &Endpoint, receive: Option<OpId>, message: Message) {
+        match receive {
+            Some(id) => {
+                self.unpost(id);
+                self.accept(endpoint, id, message);
+            }
+            None if self.closing => self.turn_away(endpoint, &message, Some(Why::Closed)),
+            None => self.unexpected.push(message.envelope.key, message),
+        }
+    }
+
+    /// Notes that a receive is off the board.
+    pub fn unpost(&mut self, id: OpId) {
+        let op = self.op(id);
+        op.posted = false;
+        self.prompt_receives -= usize::from(op.needs_prompt_delivery());
+    }
+
+    /// Drops a message unread. Its send fails if there is a reason `why`, and otherwise completes.
+    pub fn turn_away(&mut self, endpoint: &Endpoint, message: &Message, why: Option<Why>) {
+        let peer = endpoint.sender(&message.envelope);
+        let Some(visit @ Visit::Shared(..)) = message.visit(peer) else { return };
+        let (slot, control) = (visit.slot(), peer.shared().control());
+        match why {
+            // A staged send owes its receiver nothing.
+            Some(why) if message.envelope.path == Path::Direct => slot.close(why.at(endpoint.rank)),
+            _ => slot.done.raise(UP),
+        }
+        slot.leave();
+        if slot.cause().is_some() { control.alert() } else { control.ring(Some(Urgency::Routine)) }
+    }
+
+    /// Gives a matched receive its message. One that has come second already has the kit for it.
+    pub fn accept(&mut self, endpoint: &Endpoint, id: OpId, message: Message) {
+        let (envelope, peer) = (message.envelope, endpoint.sender(&message.envelope));
+        endpoint.count_received(&envelope);
+        let op = self.op(id);
+        op.status = Some(message.status());
+        (op.what.peer, op.what.tag) = (Some(envelope.key.source), Some(envelope.key.tag));
+        if let Some(transfer) = op.transfer.as_mut().filter(|_| envelope.body == Body::Pushed) {
+            let device = transfer.kit.device.as_ref().map(|block| &block.memory.export);
+            transfer.kit.export.iter().chain(device).for_each(|export| export.lend(peer));
+            transfer.peer = Some(Arc::clone(peer));
+        }
+
+        let (len, capacity) = (envelope.len, op.bytes.len as u64);
+        if envelope.body == Body::Failed {
+            return self.doom_for_cause(id, Why::Behind.at(peer.rank));
+        }
+        if len > capacity {
+            self.turn_away(endpoint, &message, None);
+            let cause = format_args!("the message has {len} bytes, and the buffer only {capacity}");
+            return self.doom(id, Error::new(ErrorKind::Truncated, cause), None);
+        }
+        match message.window(peer) {
+            Ok(window) => self.plan_receive(endpoint, id, message, window),
+            Err(error) => {
+                self.turn_away(endpoint, &message, Some(Why::Error));
+                self.doom(id, error, None);
+            }
+        }
+        self.doom_if_hopeless(endpoint, id);
+        // Its GPU may have been quicker than this envelope.
+        self.try_conclude(endpoint, id);
+    }
+
+    fn plan_receive(&mut self, endpoint: &Endpoint, id: OpId, message: Message, window: Spot) {
+        let (len, peer) = (message.envelope.len, endpoint.sender(&message.envelope));
+        let mut transfer = self.op(id).transfer.take().unwrap_or_else(|| self.blank_transfer());
+        let memory = self.op(id).bytes.location.memory();
+        if let Some(visit) = message.visit(peer) {
+            if transfer.role == Role::Expect {
+                transfer.clear_landing(endpoint, len);
+                transfer.plan.cpu = Plan::forward(len);
+            } else {
+                (transfer.role, transfer.direct) = (Role::Fetch, message.envelope.path == Path::Direct);
+                transfer.plan = message.fetch_plan(memory, &window);
+                let path = route::through(message.envelope.path, memory, window.memory());
+                self.op(id).status = Some(Status { path, ..message.status() });
+            }
+            (transfer.visit, transfer.peer, transfer.window) = (Some(visit), Some(Arc::clone(peer)), window);
+            transfer.enter_for_good(endpoint);
+        } else if let Payload::Inline(bytes) = message.payload {
+            if transfer.role == Role::Expect {
+                transfer.land(endpoint, &bytes);
+            } else {
+                (transfer.plan, transfer.window) =
+                    (Plan::unpack(len), Spot::Here(bytes.as_ptr() as usize, Memory::Pageable));
+            }
+            transfer.payload = Some(bytes);
+        }
+        let has_cpu_steps = transfer.has_cpu_steps();
+        self.op(id).transfer = Some(transfer);
+        if has_cpu_steps {
+            self.activate(id);
+        }
+    }
+}
+
+impl Transfer {
+    fn clear_landing(&self, endpoint: &Endpoint, len: u64) {
+        if let (Some(slot), Some(landing)) = (self.own_slot(&endpoint.shared), &self.kit.host) {
+            // SAFETY: the landing is this receive's, and its GPU reads none of it before `done` is raised.
+            unsafe { super::send::clear_tail(slot, landing.address(), len, landing.len) };
+        }
+    }
+
+    /// Puts an inline message in the host landing.
+    fn land(&self, endpoint: &Endpoint, bytes: &[u8]) {
+        let (Some(slot), Some(landing)) = (self.own_slot(&endpoint.shared), &self.kit.host) else { return };
+        assert!(bytes.len() as u64 <= landing.len);
+        // SAFETY: the landing is this receive's and long enough, and its GPU reads none of it before `done`.
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), landing.address() as *mut u8, bytes.len()) };
+        self.clear_landing(endpoint, bytes.len() as u64);
+        slot.done.raise(delivered(Target::HostLanding, bytes.len() as u64));
+    }
+}

@@ -1,0 +1,131 @@
+//! One rank's share of a job: its operations, and everything that moves them along.
+//!
+//! A call goes through [`call`] (checks), [`send`] or [`recv`] (matching) and [`submit`] (GPU steps). From then on
+//! its operations advance in passes of [`progress`], which any waiting thread makes, or else the progress thread.
+//!
+//! All of that state is behind one lock, which is never held across a CUDA call, a long copy or a wait.
+
+mod call;
+mod close;
+mod cpu;
+mod fail;
+mod handle;
+mod inbox;
+mod op;
+mod peers;
+mod pool;
+mod progress;
+mod recv;
+mod send;
+mod state;
+mod stock;
+mod submit;
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use streamwire_proto::route::{Policy, Reach};
+
+pub(crate) use self::call::{Call, Item, Ticket};
+pub(crate) use self::handle::{Errand, Handle, wait_any};
+use self::peers::Rank;
+use self::state::State;
+use crate::config::{Config, Progress};
+use crate::cuda::device::Device;
+use crate::cuda::gpu::Gpu;
+use crate::cuda::graveyard;
+use crate::error::{Attempt, Result};
+use crate::link::card::Card;
+use crate::link::hub::Hub;
+use crate::link::shared::Shared;
+
+static ALL: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
+
+/// Fails the operations that are queued behind a failure which no endpoint has caused.
+pub(crate) fn fail_spoiled_everywhere() {
+    let all: Vec<_> = ALL.lock().iter().filter_map(Weak::upgrade).collect();
+    all.iter().for_each(|endpoint| endpoint.fail_spoiled());
+}
+
+pub(crate) struct Endpoint {
+    pub rank: u32,
+    pub config: Config,
+    pub policy: Policy,
+    pub cards: Vec<Card>,
+    pub shared: Arc<Shared>,
+    pub gpu: Option<Gpu>,
+    /// Nonblocking calls that the program has yet to wait for.
+    pub open_requests: AtomicUsize,
+    hub: Hub,
+    ranks: Vec<Rank>,
+    /// What every rank can do with this one's memory.
+    reach_of_all: OnceLock<Reach>,
+    state: Mutex<State>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Endpoint {
+    pub fn new(
+        rank: usize,
+        config: Config,
+        cards: Vec<Card>,
+        hub: Hub,
+        device: Option<&'static Device>,
+    ) -> Result<Arc<Self>> {
+        let shared = Shared::create(cards.len())?;
+        let gpu =
+            device.map(|device| Gpu::new(device, &config, &cards[rank], &cards, &shared)).transpose()?;
+        if let Some(mirrors) = gpu.as_ref().and_then(|gpu| gpu.mirrors.as_ref()) {
+            hub.door.mirrors.get_or_init(|| Arc::clone(mirrors));
+        }
+        crate::idle::expect_ranks(cards.len());
+        let endpoint = Arc::new(Self {
+            rank: rank as u32,
+            policy: Policy { eager_limit: config.eager_limit, strict: config.progress == Progress::Strict },
+            ranks: cards.iter().map(|_| Rank::default()).collect(),
+            state: Mutex::new(State::new(cards.len())),
+            open_requests: AtomicUsize::new(0),
+            reach_of_all: OnceLock::new(),
+            threads: Mutex::default(),
+            config,
+            cards,
+            shared,
+            gpu,
+            hub,
+        });
+        endpoint.connect_to_self();
+        let started = (endpoint.spawn("sw-progress", Self::serve)).and_then(|()| {
+            endpoint.spawn("sw-sockets", |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))
+        });
+        if let Err(error) = started {
+            endpoint.stop_threads();
+            return Err(error);
+        }
+        let mut all = ALL.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&endpoint));
+        Ok(endpoint)
+    }
+
+    fn spawn(self: &Arc<Self>, name: &str, body: fn(&Self)) -> Result<()> {
+        let endpoint = Arc::clone(self);
+        let thread =
+            thread::Builder::new().name(name.into()).spawn(move || body(&endpoint)).to("start a thread")?;
+        self.threads.lock().push(thread);
+        Ok(())
+    }
+
+    pub fn size(&self) -> usize {
+        self.cards.len()
+    }
+
+    /// Does the CUDA housekeeping that only the user's own calls may do.
+    pub fn tidy(&self) {
+        if let Some(gpu) = &self.gpu {
+            gpu.mappings.tidy();
+        }
+        graveyard::reap();
+    }
+}

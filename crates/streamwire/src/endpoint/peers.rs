@@ -1,0 +1,237 @@
+//! Connecting to peers, and hearing from their sockets.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::key::Key;
+use streamwire_proto::ring::{Body, Envelope};
+use streamwire_proto::route::{Path, Reach, Reason};
+use streamwire_proto::slot::UP;
+
+use super::Endpoint;
+use super::fail::Why;
+use super::inbox::{Message, Payload};
+use crate::config::Link;
+use crate::cuda::mappings::Notice;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::frame::Frame;
+use crate::link::hub::{Listener, Socket};
+use crate::link::peer::{Fate, FateCell, Peer};
+use crate::link::shared::Shared;
+use crate::link::single_copy;
+use crate::link::wire::Inbound;
+
+/// What may be read of a rank without the lock.
+#[derive(Default)]
+pub(super) struct Rank {
+    peer: OnceLock<Arc<Peer>>,
+    fate: Arc<FateCell>,
+    dialled: AtomicBool,
+}
+
+impl Endpoint {
+    /// The peer, if it is connected.
+    pub(super) fn peer(&self, rank: u32) -> Option<&Arc<Peer>> {
+        self.ranks.get(rank as usize)?.peer.get()
+    }
+
+    /// The peer, connected now if need be. `None` means that it went before that.
+    pub fn connect(&self, rank: u32, deadline: Option<Instant>) -> Result<Option<&Arc<Peer>>> {
+        let known = &self.ranks[rank as usize];
+        if known.peer.get().is_none() {
+            self.dial(rank)?;
+            self.block_on(None, deadline, |state| {
+                if known.peer.get().is_some() || state.channel(rank).fate.is_gone() {
+                    return Some(Ok(()));
+                }
+                let late = deadline.filter(|&deadline| Instant::now() >= deadline);
+                let silent = || {
+                    Error::new(
+                        ErrorKind::Timeout,
+                        format_args!("rank {rank} did not accept a connection in time"),
+                    )
+                };
+                state.refusal.clone().or(late.map(|_| silent())).map(Err)
+            })?;
+        }
+        Ok(known.peer.get())
+    }
+
+    /// What the possible senders of a receive can do with this rank's memory. Connects to them.
+    pub fn reach_of(&self, source: Option<u32>, deadline: Option<Instant>) -> Result<Reach> {
+        let of = |rank| Ok(self.connect(rank, deadline)?.map_or(Reach::FULL, |peer| peer.reach));
+        match (source, self.reach_of_all.get()) {
+            (Some(rank), _) => of(rank),
+            (None, Some(&reach)) => Ok(reach),
+            (None, None) => {
+                let mut all = 0..self.size() as u32;
+                all.clone().filter(|&rank| self.peer(rank).is_none()).try_for_each(|rank| self.dial(rank))?;
+                let reach = all.try_fold(Reach::FULL, |reach, rank| of(rank).map(|one| reach.and(one)))?;
+                Ok(*self.reach_of_all.get_or_init(|| reach))
+            }
+        }
+    }
+
+    fn dial(&self, rank: u32) -> Result<()> {
+        let known = &self.ranks[rank as usize];
+        if let Some(refusal) = &self.state.lock().refusal {
+            return Err(refusal.clone());
+        }
+        if known.dialled.swap(true, Ordering::AcqRel) {
+            return Ok(());
+        }
+        let answered =
+            self.hub.dial(rank, &self.cards[rank as usize].name, self.hello(rank), self.memory_to_share());
+        known.dialled.store(answered.is_ok(), Ordering::Release);
+        if !answered? && known.peer.get().is_none() {
+            self.disconnected(rank);
+        }
+        Ok(())
+    }
+
+    fn memory_to_share(&self) -> Option<BorrowedFd<'_>> {
+        (self.config.link != Link::Socket).then(|| self.shared.file.fd())
+    }
+
+    fn can_read(&self, rank: u32) -> bool {
+        self.config.single_copy && single_copy::probe(self.cards[rank as usize].process)
+    }
+
+    fn hello(&self, rank: u32) -> Frame {
+        Frame::Hello { rank: self.rank.into(), can_read: self.can_read(rank).into() }
+    }
+
+    pub(super) fn connect_to_self(&self) {
+        self.attach(self.rank, true, Some(Arc::clone(&self.shared)), None);
+    }
+
+    fn attach(&self, rank: u32, single_copy: bool, memory: Option<Arc<Shared>>, socket: Option<Arc<Socket>>) {
+        let (ours, theirs) = (&self.cards[self.rank as usize], &self.cards[rank as usize]);
+        let known = &self.ranks[rank as usize];
+        let peer = Arc::new(Peer {
+            rank,
+            process: theirs.process,
+            same_process: ours.process == theirs.process,
+            reach: ours.reach(theirs, single_copy),
+            shares_mirrors: memory.is_some() && ours.shares_mirrors_with(theirs),
+            fate: Arc::clone(&known.fate),
+            memory,
+            socket,
+        });
+        let mut state = self.state.lock();
+        if state.closing {
+            peer.tell(Frame::Closing {});
+        }
+        state.connected.push(Arc::clone(&peer));
+        known.peer.get_or_init(|| peer);
+        self.shared.control().ring(None);
+    }
+
+    fn seal_fate(&self, rank: u32, fate: Fate) {
+        self.ranks[rank as usize].fate.advance(fate);
+        let mut state = self.state.lock();
+        let channel = state.channel(rank);
+        channel.fate = channel.fate.max(fate);
+        state.chores = true;
+        self.shared.control().ring(Some(Urgency::Urgent));
+    }
+
+    fn notify_gpu(&self, notice: Notice) {
+        self.gpu.as_ref().inspect(|gpu| gpu.mappings.notify(notice));
+    }
+
+    fn receive_over_socket(&self, rank: u32, frame: Frame, payload: &[u8]) {
+        let mut state = self.state.lock();
+        let channel = state.channel(rank);
+        match frame {
+            Frame::Envelope { number, context, tag, len } => {
+                let inbound = Inbound::new(len);
+                channel.arriving.extend(inbound.clone().map(|inbound| (number, inbound)));
+                let envelope = Envelope {
+                    key: Key { context: context as u32, source: rank, tag: tag as u32 },
+                    len,
+                    body: if inbound.is_some() { Body::Offered(0) } else { Body::Failed },
+                    path: Path::Staged(Reason::NoSharedMemory),
+                    claim: None,
+                };
+                state
+                    .arrivals
+                    .push_back(Message { envelope, payload: inbound.map_or(Payload::None, Payload::Wire) });
+            }
+            Frame::Bytes { number, offset, ready } => {
+                let Some(inbound) = channel.arriving.get(&number).cloned() else { return };
+                if ready >= UP {
+                    channel.arriving.remove(&number);
+                }
+                drop(state);
+                if !inbound.append(offset, payload, ready) {
+                    inbound.slot.close(Why::Error.at(rank));
+                    self.shared.control().alert();
+                }
+                if ready == 0 {
+                    return;
+                }
+            }
+            Frame::Failed { number, cause } => {
+                channel.arriving.remove(&number).inspect(|inbound| inbound.slot.close(cause));
+                self.shared.control().alert();
+            }
+            Frame::Received { len } => {
+                let share = if len > self.config.eager_limit { len.min(channel.staged) } else { 0 };
+                channel.received += 1;
+                channel.staged -= share;
+                state.stock.refund(share);
+            }
+            _ => return,
+        }
+        self.shared.control().ring(Some(Urgency::Routine));
+    }
+}
+
+impl Listener for Endpoint {
+    fn connected(
+        &self,
+        rank: u32,
+        can_read: bool,
+        memory: Option<OwnedFd>,
+        socket: &Arc<Socket>,
+    ) -> Result<()> {
+        // The answer has to be the first frame, so it goes before other threads learn of the peer.
+        let answer =
+            || socket.dialled.is_none().then(|| socket.greet(self.hello(rank), self.memory_to_share()));
+        if self.peer(rank).is_some() {
+            answer();
+            return Ok(());
+        }
+        let memory = memory.map(|fd| Shared::attach(fd, self.size())).transpose()?;
+        answer();
+        self.attach(rank, can_read && self.can_read(rank), memory, Some(Arc::clone(socket)));
+        Ok(())
+    }
+
+    fn received(&self, rank: u32, frame: Frame, payload: &[u8]) {
+        let Some(peer) = self.peer(rank) else { return };
+        match frame {
+            Frame::Closing {} => self.seal_fate(rank, Fate::Closing),
+            Frame::Unmap { id } => self.notify_gpu(Notice::Unmap(Arc::clone(peer), id)),
+            Frame::Unmapped { id } => self.notify_gpu(Notice::Unmapped(rank, id)),
+            Frame::Released { start } => {
+                _ = peer.memory.as_ref().inspect(|memory| memory.forget_segment(start))
+            }
+            _ => self.receive_over_socket(rank, frame, payload),
+        }
+    }
+
+    fn disconnected(&self, rank: u32) {
+        let closed = match self.peer(rank) {
+            Some(peer) => peer.fate.get() == Fate::Closing,
+            None => !self.hub.was_abandoned(&self.cards[rank as usize].name),
+        };
+        self.shared.control().board.break_lock(rank);
+        self.notify_gpu(Notice::Gone(rank));
+        self.seal_fate(rank, if closed { Fate::Closed } else { Fate::Died });
+    }
+}

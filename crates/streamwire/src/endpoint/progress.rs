@@ -1,0 +1,263 @@
+//! Passes over the endpoint's work, and the threads that make them.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::board::Locked;
+use streamwire_proto::ring::Ring;
+use streamwire_proto::schedule::Order;
+
+use super::Endpoint;
+use super::cpu::Job;
+use super::op::OpId;
+use super::state::State;
+use crate::idle::{self, Idle};
+use crate::link::frame::Frame;
+
+/// How long a thread sleeps when only a bell can bring it news.
+const TICK: Duration = Duration::from_millis(100);
+/// How often a thread that waits for the GPU checks that it still runs.
+const GPU_CHECK: Duration = Duration::from_millis(500);
+
+pub(super) type Guard<'a> = MutexGuard<'a, State>;
+
+impl State {
+    /// Takes in mail and fails what has to fail. Says whether there was anything to do.
+    pub fn tend(&mut self, endpoint: &Endpoint) -> bool {
+        let (mail, chores) = (self.has_mail(endpoint), self.has_chores(endpoint));
+        let Some(board) =
+            (mail || chores).then(|| endpoint.shared.control().board.try_lock(endpoint.rank)).flatten()
+        else {
+            return false;
+        };
+        self.drain(endpoint, &board);
+        if chores || !self.doomed.is_empty() {
+            self.do_chores(endpoint, &board);
+        }
+        true
+    }
+
+    /// Moves one operation along. A job is returned only if `long`.
+    pub fn advance(&mut self, endpoint: &Endpoint, id: OpId, long: bool) -> (Option<Job>, bool) {
+        let position = |state: &mut Self| {
+            state.op(id).transfer.as_ref().map(|transfer| (transfer.next, transfer.pieces))
+        };
+        let before = position(self);
+        if self.op(id).failed.is_some() {
+            self.release(endpoint, id);
+        }
+        let job = self.run_cpu_steps(endpoint, id, long);
+        let moved = position(self) != before;
+        (job, self.try_conclude(endpoint, id) | moved)
+    }
+
+    fn advance_all(&mut self, endpoint: &Endpoint, long: bool) -> (Option<Job>, bool) {
+        let (mut job, mut changed, mut kept) = (None, false, 0);
+        for index in 0..self.active.len() {
+            let id = self.active[index];
+            let (new, moved) = self.advance(endpoint, id, long && job.is_none());
+            (job, changed) = (job.or(new), changed | moved);
+            let op = &mut self.ops[id as usize];
+            if op.waker.is_some() && op.has_news(endpoint) {
+                self.woken.extend(op.waker.take());
+            }
+            let has_steps =
+                op.transfer.as_ref().is_some_and(|transfer| transfer.has_cpu_steps() || transfer.copying);
+            op.active = !op.over && (has_steps || op.failed.is_some() || op.waker.is_some());
+            if op.active {
+                self.active[kept] = id;
+                kept += 1;
+            } else {
+                self.remove_if_unused(id);
+            }
+        }
+        self.active.truncate(kept);
+        (job, changed)
+    }
+
+    /// Whether some operation would stand still if no thread made passes.
+    fn needs_service(&self) -> bool {
+        let unattended = |&id: &OpId| {
+            let op = &self.ops[id as usize];
+            // A CPU stream makes a pass itself when it reaches one.
+            let early = op.form.order == Order::CpuStream && op.waker.is_none() && !op.is_reached();
+            !op.over && (op.failed.is_some() || !op.is_attended() && !early)
+        };
+        !self.doomed.is_empty() || self.chores || self.active.iter().any(unattended)
+    }
+
+    /// How long a thread may sleep before something that rings no bell needs a look.
+    fn longest_sleep(&self, polls: bool, nap: Duration, deadline: Option<Instant>) -> Duration {
+        let deadlines = [self.next_deadline, deadline].into_iter().flatten();
+        let until = deadlines.min().map_or(TICK, |at| at.saturating_duration_since(Instant::now()));
+        until.min(if polls { nap } else { TICK })
+    }
+}
+
+impl Endpoint {
+    /// One pass. It may unlock the state for one copy if `long`. Says whether anything happened.
+    pub(super) fn pass(&self, state: &mut Guard<'_>, long: bool) -> bool {
+        let mut changed = state.tend(self) | state.land_flights(self);
+        if !state.active.is_empty() {
+            let (job, moved) = state.advance_all(self, long);
+            changed |= moved || job.is_some();
+            if let Some(job) = job {
+                // SAFETY: the job's operation is marked as copying until the job is finished.
+                let result = MutexGuard::unlocked(state, || unsafe { job.run() });
+                state.finish_job(self, &job, result);
+            }
+        }
+        if changed {
+            // A sleeper armed its bell before it last held the lock.
+            idle::ring(&self.shared.control().callers, Urgency::Urgent);
+        }
+        if !state.woken.is_empty() {
+            let woken = std::mem::take(&mut state.woken);
+            MutexGuard::unlocked(state, || woken.into_iter().for_each(std::task::Waker::wake));
+        }
+        changed
+    }
+
+    /// Leaves what is under way to the progress thread, unless a waiting thread looks after it.
+    pub(super) fn hand_over(&self, state: &State) {
+        if state.pollers == 0 && state.needs_service() {
+            self.wake_progress_thread();
+        }
+    }
+
+    pub(super) fn wake_progress_thread(&self) {
+        idle::ring(&self.shared.control().progress, Urgency::Urgent);
+    }
+
+    /// Notes a new deadline, which the progress thread must not sleep through.
+    pub(super) fn watch_deadline(&self, state: &mut State, deadline: Instant, attended: bool) {
+        if state.next_deadline.is_none_or(|next| deadline < next) {
+            state.next_deadline = Some(deadline);
+            if !attended && deadline < Instant::now() + TICK {
+                self.wake_progress_thread();
+            }
+        }
+    }
+
+    /// Makes passes until `ready` gives a value. `expected` is the ring that the news is likely to come by, and
+    /// `deadline` a time at which `ready` wants to be asked.
+    pub(super) fn block_on<T>(
+        &self,
+        expected: Option<&Ring>,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
+    ) -> T {
+        let bell = &self.shared.control().callers;
+        let (mut idle, mut armed, mut gpu_checked) = (Idle::default(), None, None);
+        let mut state = self.state.lock();
+        state.pollers += 1;
+        loop {
+            let changed = self.pass(&mut state, true);
+            if let Some(value) = ready(&mut state) {
+                state.pollers -= 1;
+                self.hand_over(&state);
+                return value;
+            }
+            if changed {
+                idle.reset();
+                armed = None;
+                MutexGuard::bump(&mut state);
+                continue;
+            }
+            let polls = !state.active.is_empty()
+                || state.has_flights()
+                || state.has_chores(self)
+                || state.has_mail(self);
+            let expected = expected.filter(|_| !polls);
+            let pause = || {
+                idle.pause(if expected.is_some() { 64 } else { 2 }, || {
+                    expected.is_some_and(|ring| !ring.is_empty())
+                })
+            };
+            let Some(nap) = MutexGuard::unlocked(&mut state, pause) else { continue };
+            // Once armed, it makes one more pass before it sleeps.
+            let Some(rings) = armed.take() else {
+                armed = Some(bell.arm());
+                continue;
+            };
+            // Whoever asks `ready` about a flag needs it polled, and cannot say so.
+            let limit = state.longest_sleep(polls || expected.is_none(), nap, deadline);
+            MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
+            if state.has_flights() && gpu_checked.get_or_insert_with(Instant::now).elapsed() > GPU_CHECK {
+                gpu_checked = None;
+                self.check_gpu(&mut state);
+            }
+        }
+    }
+
+    /// Fails all GPU work if the context has crashed, since its streams will never finish it.
+    fn check_gpu(&self, state: &mut Guard<'_>) {
+        let Some(Err(error)) =
+            MutexGuard::unlocked(state, || self.gpu.as_ref().map(|gpu| gpu.check_context()))
+        else {
+            return;
+        };
+        for id in state.live(|op| op.transfer.as_ref().is_some_and(|transfer| transfer.flights > 0)) {
+            state.doom(id, error.clone(), None);
+        }
+        if state.tend(self) || state.doomed.is_empty() {
+            state.flights.iter().for_each(|flights| flights.lane.advance(flights.lane.issued()));
+        }
+    }
+
+    /// Runs `action` with the board held and the rings drained.
+    pub(super) fn with_board(&self, action: impl FnOnce(&mut State, &Locked<'_>)) {
+        let mut action = Some(action);
+        self.block_on(None, None, |state| {
+            let board = self.shared.control().board.try_lock(self.rank)?;
+            state.drain(self, &board);
+            action.take()?(state, &board);
+            Some(())
+        });
+    }
+
+    /// The progress thread. It touches only host memory.
+    pub(super) fn serve(&self) {
+        let bell = &self.shared.control().progress;
+        let (mut idle, mut armed, mut ticked) = (Idle::default(), None, Instant::now());
+        let mut state = self.state.lock();
+        while !state.stopped {
+            // Waiting callers do the work, and would only be held up.
+            if state.pollers == 0 && self.pass(&mut state, true) {
+                idle.reset();
+                MutexGuard::bump(&mut state);
+                continue;
+            }
+            let polls = state.pollers == 0 && (state.needs_service() || state.has_mail(self));
+            bell.set_attentive(polls || state.prompt_receives > 0);
+            let nap =
+                if polls { MutexGuard::unlocked(&mut state, || idle.pause(8, || false)) } else { Some(TICK) };
+            let Some(nap) = nap else { continue };
+            let Some(rings) = armed.take() else {
+                armed = Some(bell.arm());
+                continue;
+            };
+            let limit = if state.pollers == 0 { state.longest_sleep(polls, nap, None) } else { TICK };
+            MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
+            bell.disarm();
+            if !polls {
+                idle.reset();
+            }
+            if ticked.elapsed() >= TICK {
+                ticked = Instant::now();
+                self.give_up_memory(&mut state);
+            }
+        }
+    }
+
+    fn give_up_memory(&self, state: &mut State) {
+        state.reclaim_all(self);
+        state.stock.host.trim(self.config.staging_limit);
+        state.stock.device.trim(self.config.staging_limit);
+        for start in self.shared.file.take_released() {
+            self.shared.forget_segment(start);
+            state.connected.iter().for_each(|peer| peer.tell(Frame::Released { start }));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Matches a receive, or posts it for a sender to find.
+
+use std::time::Instant;
+
+use streamwire_proto::board::Receiver;
+use streamwire_proto::key::Pattern;
+use streamwire_proto::plan::Plan;
+use streamwire_proto::ring::Body;
+use streamwire_proto::route::{Landings, Memory, Path};
+use streamwire_proto::schedule::Order;
+use streamwire_proto::slot::Terms;
+
+use super::Endpoint;
+use super::call::{Entry, Posted};
+use super::inbox::Message;
+use super::op::{Role, Transfer};
+use super::state::State;
+use super::stock::{Needs, Stall};
+use crate::address::Status;
+use crate::error::{Error, ErrorKind, Operation, Result};
+
+/// What a receive that comes second needs for its message.
+enum Second {
+    /// Nothing: it fails, or its CPU does all.
+    Plain,
+    /// A host landing, from which its GPU takes an inline message.
+    Landing(Landings),
+    Fetch(Needs),
+}
+
+impl Endpoint {
+    /// The oldest message that a receive would match now. Waits for one if `blocking`.
+    pub fn probe(
+        &self,
+        what: Operation,
+        context: u32,
+        blocking: bool,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Status>> {
+        self.reach_of(what.peer, deadline)?;
+        let pattern = Pattern { context, source: what.peer, tag: what.tag };
+        self.block_on(None, deadline, |state| {
+            let mut look = || {
+                state.admit(what)?;
+                if let Some((_, message)) = state.unexpected.find(pattern) {
+                    return Ok(Some(message.status()));
+                }
+                // Only with the rings empty is it sure that nothing came before the end.
+                state
+                    .silence(self, what.peer)
+                    .filter(|_| !state.has_mail(self))
+                    .map_or(Ok(None), |rank| Err(state.loss(rank)))
+            };
+            match look() {
+                Ok(None) if blocking => (deadline.filter(|&deadline| Instant::now() >= deadline))
+                    .map(|_| Err(Error::new(ErrorKind::Timeout, "no such message came in time"))),
+                found => Some(found),
+            }
+        })
+    }
+
+    fn second(&self, entry: &Entry<'_>, message: &Message) -> Result<Second> {
+        let (local, envelope) = (entry.local(), &message.envelope);
+        Ok(match envelope.body {
+            _ if envelope.len > local.len => Second::Plain,
+            Body::Inline if local.memory == Memory::Device => {
+                Second::Landing(Landings { path: Path::Inline, device: None, host: envelope.len })
+            }
+            Body::Offered(_) => {
+                let window = message.window(self.sender(envelope))?;
+                Second::Fetch(entry.needs(&message.fetch_plan(local.memory, &window), envelope.len))
+            }
+            _ => Second::Plain,
+        })
+    }
+}
+
+impl State {
+    /// Changes nothing if it stalls, beyond taking in mail.
+    pub fn try_recv(&mut self, endpoint: &Endpoint, entry: &mut Entry<'_>) -> Result<Posted, Stall> {
+        let control = endpoint.shared.control();
+        if entry.form.order == Order::CudaStream {
+            control.progress.set_attentive(true);
+        }
+        let board = control.board.try_lock(endpoint.rank).ok_or(Stall::Peer)?;
+        self.drain(endpoint, &board);
+        let pattern = Pattern { context: entry.context, source: entry.what.peer, tag: entry.what.tag };
+
+        let Some((position, message)) = self.unexpected.find(pattern) else {
+            if let Some(rank) = self.silence(endpoint, pattern.source) {
+                return Err(self.loss(rank).into());
+            }
+            let transfer = match entry.local() {
+                local if local.memory == Memory::Device => {
+                    Some(self.expect(endpoint, entry, endpoint.policy.landings(entry.reach, local))?)
+                }
+                _ => self.plain(endpoint, entry)?,
+            };
+            let receiver = match transfer.as_ref().filter(|transfer| transfer.role == Role::Expect) {
+                Some(transfer) => Receiver::Expects(transfer.kit.slot.unwrap_or_default()),
+                None => Receiver::Fetches {
+                    attended: entry.form.blocking && entry.form.order != Order::CudaStream,
+                },
+            };
+            let posted = self.enter(endpoint, entry, transfer, None);
+            if let Posted::Pending(id) = posted {
+                board.post(id, pattern, receiver);
+                self.op(id).posted = true;
+                self.prompt_receives += usize::from(self.op(id).needs_prompt_delivery());
+            }
+            return Ok(posted);
+        };
+
+        let transfer = match endpoint.second(entry, message)? {
+            Second::Plain => self.plain(endpoint, entry)?,
+            Second::Landing(landings) => Some(self.expect(endpoint, entry, landings)?),
+            Second::Fetch(needs) => Some(self.equip(endpoint, needs)?),
+        };
+        let (message, posted) =
+            (self.unexpected.remove(position), self.enter(endpoint, entry, transfer, None));
+        if let Posted::Pending(id) = posted {
+            self.accept(endpoint, id, message);
+        }
+        Ok(posted)
+    }
+
+    /// A receive that its CPU serves needs a slot only for a CUDA stream to wait on.
+    fn plain(&mut self, endpoint: &Endpoint, entry: &Entry<'_>) -> Result<Option<Box<Transfer>>, Stall> {
+        let needs = Needs { slot: true, ..Needs::default() };
+        (entry.form.order == Order::CudaStream).then(|| self.equip(endpoint, needs)).transpose()
+    }
+
+    fn expect(
+        &mut self,
+        endpoint: &Endpoint,
+        entry: &Entry<'_>,
+        landings: Landings,
+    ) -> Result<Box<Transfer>, Stall> {
+        let mut transfer =
+            self.equip(endpoint, Needs { slot: true, host: Some(landings.host), device: landings.device })?;
+        let kernels = endpoint.gpu.as_ref().is_some_and(|gpu| gpu.has_kernels());
+        (transfer.role, transfer.direct) = (Role::Expect, landings.path == Path::Direct);
+        transfer.plan = if kernels {
+            Plan::expect(landings)
+        } else {
+            Plan::expect_in_host_landing(landings.host, landings.host)
+        };
+
+        let slot = endpoint.shared.slot(transfer.kit.slot.unwrap_or_default());
+        if transfer.direct {
+            slot.main.set(entry.window());
+            transfer.kit.export = entry.export.clone();
+        }
+        transfer.kit.device.as_ref().inspect(|block| slot.second.set(block.window()));
+        transfer.kit.host.as_ref().inspect(|block| slot.third.set(block.window()));
+        let sender = entry.what.peer.and_then(|rank| endpoint.peer(rank));
+        slot.set_terms(Terms {
+            mirrors_ready: transfer.direct && endpoint.mirrors_ready(entry.form, sender, true),
+            // A thread that waits queues the copy only once it knows the length.
+            copies_whole_landing: !kernels && entry.form.order != Order::Host,
+            path: landings.path.code(),
+            ..Terms::default()
+        });
+        Ok(transfer)
+    }
+}

@@ -1,0 +1,263 @@
+//! Matches a send, and announces it to its receiver.
+
+use std::sync::Arc;
+
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::board::Receiver;
+use streamwire_proto::key::Key;
+use streamwire_proto::plan::Plan;
+use streamwire_proto::ring::{Body, Envelope, Full};
+use streamwire_proto::route::{Landings, Local, Memory, Path, Reason, Target};
+use streamwire_proto::schedule::Order;
+use streamwire_proto::slot::{Slot, Terms, Window};
+
+use super::Endpoint;
+use super::call::{Entry, Posted};
+use super::fail::Why;
+use super::op::{Role, Spot, Transfer, Visit};
+use super::state::State;
+use super::stock::{Limit, Needs, Stall};
+use crate::address::Status;
+use crate::link::frame::Frame;
+use crate::link::peer::{Fate, Peer};
+
+/// Zeroes what a message of `len` leaves of a host landing, if the receiver is going to copy all of it.
+///
+/// # Safety
+/// `landing` is the address of the slot's host landing, of length `capacity`, and `done` is not raised yet.
+pub(super) unsafe fn clear_tail(slot: &Slot, landing: usize, len: u64, capacity: u64) {
+    if slot.terms().copies_whole_landing {
+        // SAFETY: the range is within the landing, which nothing reads yet.
+        unsafe { std::ptr::write_bytes((landing + len as usize) as *mut u8, 0, (capacity - len) as usize) };
+    }
+}
+
+/// A send that is matched, or known to have come first.
+struct Routed {
+    transfer: Option<Box<Transfer>>,
+    body: Body,
+    path: Path,
+    urgency: Option<Urgency>,
+}
+
+impl Endpoint {
+    /// Sends a short host message, if nothing at all stands in its way.
+    pub fn send_at_once(&self, context: u32, rank: usize, tag: u32, bytes: &[u8]) -> bool {
+        let Some(peer) = u32::try_from(rank).ok().and_then(|rank| self.peer(rank)) else { return false };
+        if !self.policy.inlines(peer.reach, bytes.len() as u64) {
+            return false;
+        }
+        let mut state = self.state.lock();
+        let calm = state.refusal.is_none()
+            && state.unreported.is_empty()
+            && state.channel(peer.rank).fate == Fate::Alive;
+        calm && state.send_inline(self, peer, Key { context, source: self.rank, tag }, Some(bytes)).is_ok()
+    }
+}
+
+impl State {
+    fn room(&mut self, endpoint: &Endpoint, peer: &Peer) -> Result<(), Stall> {
+        let (channel, limit) = (self.channel(peer.rank), endpoint.config.unreceived_limit);
+        let room = match &peer.memory {
+            Some(memory) => channel.producer.room(memory.ring_from(endpoint.rank), limit),
+            None if channel.sent - channel.received < limit => Ok(()),
+            None => Err(Full::Unreceived),
+        };
+        room.map_err(|full| if full == Full::Cells { Stall::Peer } else { Stall::Limit(Limit::Unreceived) })
+    }
+
+    /// With no `bytes`, announces a message that has failed.
+    fn send_inline(
+        &mut self,
+        endpoint: &Endpoint,
+        peer: &Peer,
+        key: Key,
+        bytes: Option<&[u8]>,
+    ) -> Result<(), Stall> {
+        self.room(endpoint, peer)?;
+        let (body, bytes) = bytes.map_or((Body::Failed, &[][..]), |bytes| (Body::Inline, bytes));
+        let envelope = Envelope { key, len: bytes.len() as u64, body, path: Path::Inline, claim: None };
+        self.channel(peer.rank).producer.push(peer.shared().ring_from(endpoint.rank), &envelope, bytes);
+        peer.shared().control().ring(Some(Urgency::Routine));
+        Ok(())
+    }
+
+    fn announce_over_socket(&mut self, peer: &Peer, key: Key, len: u64) -> u64 {
+        let channel = self.channel(peer.rank);
+        channel.sent += 1;
+        peer.tell(Frame::Envelope {
+            number: channel.sent,
+            context: key.context.into(),
+            tag: key.tag.into(),
+            len,
+        });
+        channel.sent
+    }
+
+    /// Sends word that a message will not come, so that its receive fails instead of waiting.
+    pub fn try_send_failure(&mut self, endpoint: &Endpoint, peer: &Peer, key: Key) -> Result<(), Stall> {
+        if self.channel(peer.rank).fate.is_gone() || self.closing {
+            return Ok(());
+        }
+        if peer.memory.is_some() {
+            return self.send_inline(endpoint, peer, key, None);
+        }
+        let number = self.announce_over_socket(peer, key, 0);
+        peer.tell(Frame::Failed { number, cause: Why::Behind.at(endpoint.rank) });
+        Ok(())
+    }
+
+    /// Changes nothing if it stalls.
+    pub fn try_send(
+        &mut self,
+        endpoint: &Endpoint,
+        entry: &mut Entry<'_>,
+        rank: u32,
+    ) -> Result<Posted, Stall> {
+        let fate = self.channel(rank).fate;
+        let Some(peer) = endpoint.peer(rank).filter(|_| !fate.is_gone()) else {
+            return Err(self.loss(rank).into());
+        };
+        let (key, local) = (entry.key(endpoint), entry.local());
+        let status = |path| Status {
+            source: Some(endpoint.rank as usize),
+            tag: key.tag,
+            nbytes: local.len as usize,
+            path,
+        };
+
+        let at_hand =
+            entry.form.order == Order::Host && local.memory != Memory::Device && entry.behind.is_empty();
+        if at_hand && fate == Fate::Alive && endpoint.policy.inlines(peer.reach, local.len) {
+            // SAFETY: it is host memory, leased or borrowed, with no earlier use to wait for.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(entry.bytes.address as *const u8, entry.bytes.len) };
+            return self
+                .send_inline(endpoint, peer, key, Some(bytes))
+                .map(|()| Posted::Done(status(Path::Inline)));
+        }
+        self.room(endpoint, peer)?;
+        let Some(memory) = &peer.memory else {
+            let transfer = self.transmit(endpoint, entry, peer)?;
+            return Ok(self.enter(
+                endpoint,
+                entry,
+                Some(transfer),
+                Some(status(Path::Staged(Reason::NoSharedMemory))),
+            ));
+        };
+
+        let (ring, control) = (memory.ring_from(endpoint.rank), memory.control());
+        let board = control.board.try_lock(endpoint.rank).ok_or(Stall::Peer)?;
+        let found = board.look_ahead(ring, &mut self.channel(rank).producer, key);
+        let Routed { transfer, body, path, urgency } = match found.map(|(_, receiver)| receiver) {
+            Some(Receiver::Expects(slot)) => self.push(endpoint, entry, peer, slot)?,
+            Some(Receiver::Fetches { attended }) => self.offer(endpoint, entry, peer, Some(attended))?,
+            None if fate == Fate::Closing => return Err(self.loss(rank).into()),
+            None => self.offer(endpoint, entry, peer, None)?,
+        };
+        let claim = found.map(|(index, _)| index).inspect(|&index| board.claim(index));
+        self.channel(rank).producer.push(ring, &Envelope { key, len: local.len, body, path, claim }, &[]);
+        drop(board);
+        control.ring(urgency);
+
+        let Some(transfer) = transfer else { return Ok(Posted::Done(status(path))) };
+        if let (Some(visit), Spot::Mapped(landing, _)) = (&transfer.visit, &transfer.window) {
+            let capacity = visit.slot().third.get().map_or(0, |window| window.len);
+            // SAFETY: a push to host memory goes to the host landing, and none of its steps has run.
+            unsafe { clear_tail(visit.slot(), *landing, local.len, capacity) };
+        }
+        transfer.enter_for_good(endpoint);
+        Ok(self.enter(endpoint, entry, Some(transfer), Some(status(path))))
+    }
+
+    /// `attended` is known if the receive came first.
+    fn offer(
+        &mut self,
+        endpoint: &Endpoint,
+        entry: &Entry<'_>,
+        peer: &Arc<Peer>,
+        attended: Option<bool>,
+    ) -> Result<Routed, Stall> {
+        let stuck = entry.alone && entry.form.blocking && peer.rank == endpoint.rank && attended.is_none();
+        let local = entry.local();
+        let local = Local { lendable: if stuck { Err(Reason::ToSelf) } else { local.lendable }, ..local };
+        let offer = endpoint.policy.offer(peer.reach, local, attended.is_some());
+        let direct = offer.path == Path::Direct;
+        let staging = |memory| Some(local.len).filter(|_| !direct && offer.memory == memory);
+        let needs = Needs { slot: true, host: staging(Memory::Shared), device: staging(Memory::Device) };
+
+        let mut transfer = self.equip(endpoint, needs)?;
+        (transfer.role, transfer.direct, transfer.peer) = (Role::Offer, direct, Some(Arc::clone(peer)));
+        transfer.plan = Plan::offer(local.memory, local.len, offer);
+        let window: Window = if let Some(block) = &transfer.kit.host {
+            transfer.window = Spot::Here(block.address(), Memory::Shared);
+            block.window()
+        } else if let Some(block) = &transfer.kit.device {
+            transfer.window = Spot::Here(block.address() as usize, Memory::Device);
+            block.memory.export.lend(peer);
+            block.window()
+        } else {
+            transfer.kit.export = entry.export.clone().inspect(|export| export.lend(peer));
+            entry.window()
+        };
+        let index = transfer.kit.slot.unwrap_or_default();
+        let slot = endpoint.shared.slot(index);
+        slot.main.set(window);
+        let mirrors_ready =
+            offer.memory == Memory::Device && endpoint.mirrors_ready(entry.form, Some(peer), direct);
+        slot.set_terms(Terms { mirrors_ready, ..Terms::default() });
+
+        let long = local.len > endpoint.policy.eager_limit;
+        let urgency =
+            attended.map(|attended| if long && !attended { Urgency::Urgent } else { Urgency::Routine });
+        Ok(Routed { transfer: Some(transfer), body: Body::Offered(index), path: offer.path, urgency })
+    }
+
+    fn push(
+        &mut self,
+        endpoint: &Endpoint,
+        entry: &Entry<'_>,
+        peer: &Arc<Peer>,
+        index: u32,
+    ) -> Result<Routed, Stall> {
+        let (slot, local) = (peer.shared().slot(index), entry.local());
+        let windows = [&slot.main, &slot.second, &slot.third].map(|cell| cell.get());
+        let lens = windows.map(|window| window.map(|window| window.len));
+        let landings = Landings {
+            path: Path::from_code(slot.terms().path),
+            device: lens[1],
+            host: lens[2].unwrap_or(0),
+        };
+        let (target, path) = endpoint.policy.target(local, landings);
+        let Some(window) = windows[target as usize].filter(|window| local.len <= window.len) else {
+            // The receiver sees from the envelope that the message is too long.
+            slot.leave();
+            return Ok(Routed { transfer: None, body: Body::Pushed, path, urgency: Some(Urgency::Urgent) });
+        };
+
+        let (plan, spot) = (Plan::push(local.memory, local.len, target, window.len), Spot::of(window, peer)?);
+        let mut transfer = self.equip(endpoint, entry.needs(&plan, local.len))?;
+        (transfer.role, transfer.direct, transfer.peer) =
+            (Role::Push, target == Target::Buffer, Some(Arc::clone(peer)));
+        (transfer.plan, transfer.window) = (plan, spot);
+        transfer.visit = peer.memory.clone().map(|memory| Visit::Shared(memory, index));
+        Ok(Routed { transfer: Some(transfer), body: Body::Pushed, path, urgency: None })
+    }
+
+    fn transmit(
+        &mut self,
+        endpoint: &Endpoint,
+        entry: &Entry<'_>,
+        peer: &Arc<Peer>,
+    ) -> Result<Box<Transfer>, Stall> {
+        let Local { memory, len, .. } = entry.local();
+        let (plan, share) = (Plan::transmit(memory, len), self.stock.admit(len, &endpoint.config)?);
+        let mut transfer = self.equip(endpoint, entry.needs(&plan, len))?;
+        self.stock.charge(share);
+        self.channel(peer.rank).staged += share;
+        transfer.role = Role::Transmit(self.announce_over_socket(peer, entry.key(endpoint), len));
+        (transfer.plan, transfer.peer) = (plan, Some(Arc::clone(peer)));
+        Ok(transfer)
+    }
+}

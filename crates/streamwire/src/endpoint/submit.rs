@@ -1,0 +1,433 @@
+//! Queues the GPU steps of matched operations, and a CPU stream's wait for them.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::plan::{Plan, Worker};
+use streamwire_proto::route::Memory;
+use streamwire_proto::schedule::{self, Form, Order, Phase};
+use streamwire_proto::slot::{Flag, Window};
+use streamwire_proto::step::{Place, Signal, Step};
+
+use super::Endpoint;
+use super::handle::Errand;
+use super::op::{Op, OpId, Role, Spot, Transfer, Visit};
+use super::state::State;
+use crate::buffer::storage::Location;
+use crate::buffer::uses::Dependencies;
+use crate::cuda::gpu::{Gpu, Waits};
+use crate::cuda::kernels::{GAVE_LEASE, Mirror, TAKES_LEASE};
+use crate::cuda::mappings::Import;
+use crate::cuda::queue::Queue;
+use crate::cuda::submission::{Bindings, Submission};
+use crate::error::{Error, Result};
+use crate::idle;
+use crate::link::peer::Peer;
+use crate::link::segment::Segment;
+use crate::stream::Stream;
+use crate::stream::cpu::{self, CpuStream};
+use crate::stream::lane::{Lane, Point, Turn};
+
+/// What orders a call.
+pub(super) enum Target<'a> {
+    Host,
+    Cpu(&'a CpuStream),
+    Cuda(Queue),
+}
+
+/// A call's turn on its stream.
+pub(super) struct Held<'a> {
+    turn: Option<Turn<'a>>,
+    /// As it was before the call's operations were made: a wait that has passed since may have failed them.
+    wary: bool,
+}
+
+impl<'a> Target<'a> {
+    pub fn new(endpoint: &Endpoint, stream: Option<Stream<'a>>) -> Result<Self> {
+        let stream = match stream {
+            None => return Ok(Self::Host),
+            Some(Stream::Cpu(stream)) => return Ok(Self::Cpu(stream)),
+            Some(Stream::Cuda(stream)) => stream,
+        };
+        let gpu = endpoint
+            .gpu
+            .as_ref()
+            .ok_or_else(|| Error::invalid("it names a CUDA stream, and this rank uses no GPU"))?;
+        let queue = Queue::of(stream)?;
+        if queue.context()? != gpu.device.context.cu_ctx() {
+            return Err(Error::invalid(format_args!(
+                "the stream belongs to another device or context than this rank's, the primary context of GPU {}",
+                gpu.device.info.ordinal
+            )));
+        }
+        Ok(Self::Cuda(queue))
+    }
+
+    pub fn lane(&self) -> Option<&Arc<Lane>> {
+        match self {
+            Self::Host => None,
+            Self::Cpu(stream) => Some(stream.lane()),
+            Self::Cuda(queue) => Some(&queue.lane),
+        }
+    }
+
+    pub fn turn(&self) -> Held<'_> {
+        let turn = self.lane().map(Lane::turn);
+        // The first test spares a look at a clock that a GPU is writing.
+        let wary = turn
+            .as_ref()
+            .is_some_and(|turn| *turn.unwatched_until > 0 && turn.lane.now() < *turn.unwatched_until);
+        Held { turn, wary }
+    }
+}
+
+/// What a call takes from an operation to queue its steps with the endpoint unlocked.
+#[derive(Default)]
+pub(super) struct Work {
+    pub id: OpId,
+    /// Empty if it has no GPU steps, or has failed.
+    plan: Option<Plan>,
+    bindings: Bindings,
+    unbound: Unbound,
+    behind: Dependencies,
+    moved: Option<Point>,
+    sides: SmallVec<[Point; 1]>,
+    imports: SmallVec<[Arc<Import>; 2]>,
+    /// After [`Endpoint::submit`], the failure that a stream-ordered call has to return.
+    pub error: Option<Error>,
+}
+
+/// The parts of the bindings that take CUDA calls.
+#[derive(Default)]
+struct Unbound {
+    pins: SmallVec<[Arc<Segment>; 3]>,
+    peer: Option<Arc<Peer>>,
+    window: Option<Window>,
+    /// The peer's mirrors, the slot, and whether to use its `ready` too.
+    mirror: Option<(Window, u32, bool)>,
+}
+
+fn gpu_steps(plan: &Plan) -> impl Iterator<Item = &Step> {
+    plan.announce.iter().chain(&plan.moves).chain(&plan.finish)
+}
+
+impl Endpoint {
+    fn polls_with(&self, peer: Option<&Arc<Peer>>) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels)
+            && peer.is_none_or(|peer| peer.shares_mirrors)
+    }
+
+    /// Whether the first end raises `ready` in its mirror. On its own buffer that is a lease, which only a kernel
+    /// of the same call can revoke.
+    pub(super) fn mirrors_ready(&self, form: Form, peer: Option<&Arc<Peer>>, direct: bool) -> bool {
+        self.polls_with(peer) && form.order == Order::CudaStream && (form.blocking || !direct)
+    }
+
+    fn bind(&self, op: &Op, transfer: &Transfer) -> (Bindings, Unbound) {
+        let shared = &*self.shared;
+        let address = |flag: Option<&Flag>| flag.map_or(0, |flag| std::ptr::from_ref(flag) as u64);
+        let own_mirror = self.gpu.as_ref().zip(transfer.kit.slot).and_then(|(gpu, slot)| gpu.mirror(slot));
+        let (host_landing, device_landing) = (transfer.kit.host.as_ref(), transfer.kit.device.as_ref());
+        let on_host = |place| match place {
+            Place::Buffer => op.bytes.location.memory() != Memory::Device,
+            Place::Window => transfer.window.memory() != Memory::Device,
+            Place::Bounce => true,
+        };
+        let mut bindings = Bindings {
+            places: [Place::Buffer, Place::Window, Place::Bounce]
+                .map(|at| transfer.address_of(at, &op.bytes) as u64),
+            over_the_bus: gpu_steps(&transfer.plan).any(|step| match *step {
+                Step::Copy { from, to, .. } => on_host(from) || on_host(to),
+                _ => *step == Step::Deliver && device_landing.is_none(),
+            }),
+            flags: [Signal::Ready, Signal::Done, Signal::Relay, Signal::Finished]
+                .map(|at| address(transfer.flag(at, shared))),
+            own_gate: address(transfer.own_slot(shared).map(|slot| &slot.done)),
+            scratch: own_mirror.map_or(0, Mirror::scratch),
+            device_landing: device_landing.map_or(0, |block| block.address()),
+            landing_len: device_landing
+                .map(|block| block.len)
+                .max(host_landing.map(|block| block.len))
+                .unwrap_or(0),
+            ..Bindings::default()
+        };
+        let mut unbound = Unbound::default();
+        if gpu_steps(&transfer.plan).next().is_none() {
+            return (bindings, unbound);
+        }
+        unbound.pins.extend(host_landing.map(|block| Arc::clone(&block.memory)));
+        if let Location::Shared(segment) = &op.bytes.location {
+            unbound.pins.push(Arc::clone(segment));
+        }
+
+        if let Some(Visit::Shared(memory, index)) = &transfer.visit {
+            let (slot, terms) = (memory.slot(*index), memory.slot(*index).terms());
+            (bindings.own_gate, bindings.ticket) = (address(Some(&slot.ready)), terms.ticket);
+            let by_kernel = transfer.enters_by_kernel(self);
+            bindings.busy = if by_kernel { slot.visitor_busy().as_ptr() as u64 } else { 0 };
+            let ready = terms.mirrors_ready && (by_kernel || !transfer.direct);
+            bindings.lease = if ready && by_kernel { TAKES_LEASE } else { 0 };
+            let mirrors = memory.control().mirrors.get().filter(|_| self.polls_with(transfer.peer.as_ref()));
+            (unbound.peer, unbound.mirror) =
+                (transfer.peer.clone(), mirrors.map(|table| (table, *index, ready)));
+            unbound.pins.push(Arc::clone(&memory.slots));
+            match &transfer.window {
+                Spot::Mapped(_, segment) => unbound.pins.push(Arc::clone(segment)),
+                Spot::Exported(window) => unbound.window = Some(*window),
+                _ => {}
+            }
+        } else if let (Some(slot), Some(mirror)) = (transfer.own_slot(shared), own_mirror) {
+            let terms = slot.terms();
+            // A CPU that delivers raises no mirror.
+            let by_cpu = transfer.payload.is_some() || transfer.visit.is_some();
+            let done = !by_cpu && self.polls_with(op.what.peer.and_then(|rank| self.peer(rank)));
+            bindings.mirrors = [(terms.mirrors_ready, mirror.ready()), (done, mirror.done())]
+                .map(|(on, at)| if on { at } else { 0 });
+            bindings.ticket = terms.ticket;
+            bindings.lease = if terms.mirrors_ready && transfer.direct { GAVE_LEASE } else { 0 };
+        }
+        (bindings, unbound)
+    }
+
+    /// Queues the work of a call: all phases if it `starts` its operations, and otherwise their wait. The
+    /// operations have been marked as submitting, and are no longer so afterwards.
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        form: Form,
+        target: &Target<'_>,
+        held: &mut Held<'_>,
+        works: &mut [Work],
+        starts: bool,
+    ) {
+        if works.is_empty() {
+            return;
+        }
+        let waits = form.blocking || !starts;
+        let mut end = None;
+        if let (Target::Cpu(stream), Some(turn)) = (target, &mut held.turn) {
+            let attended = works.iter().filter(|_| waits).map(|work| work.id);
+            end = Some(stream.push(turn, cpu::Work::Errand(Errand::new(self, attended))));
+        }
+        let mut error = None;
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| works.iter().any(|work| work.plan.is_some())) {
+            let phases = [(starts, Phase::Announce), (starts, Phase::Move), (waits, Phase::Finish)];
+            let phases = phases.into_iter().filter_map(|(wanted, phase)| wanted.then_some(phase));
+            match self.queue_steps(gpu, form, target, held, works, phases) {
+                Ok(point) => end = point.or(end),
+                Err(cause) => error = Some(cause),
+            }
+        }
+
+        let mut state = self.state.lock();
+        for work in works.iter_mut() {
+            state.commit(self, work, end.as_ref(), waits, error.clone());
+        }
+        if form.order != Order::Host {
+            state.tend(self);
+            for work in works {
+                let op = state.op(work.id);
+                work.error = op.failed.as_ref().map(|failed| failed.report());
+                // From here on a failure is the stream's, and comes out of a later call.
+                op.has_waiter &= !waits;
+            }
+        }
+        self.hand_over(&state);
+        // A CPU stream may be asleep, waiting for this call to be through.
+        idle::ring(&self.shared.control().callers, Urgency::Urgent);
+    }
+
+    /// Returns the end of the work on the caller's CUDA stream.
+    fn queue_steps(
+        &self,
+        gpu: &Gpu,
+        form: Form,
+        target: &Target<'_>,
+        held: &mut Held<'_>,
+        works: &mut [Work],
+        phases: impl Iterator<Item = Phase>,
+    ) -> Result<Option<Point>> {
+        gpu.device.bind()?;
+        for work in works.iter_mut() {
+            if let Err(error) = work.bind(gpu) {
+                (work.plan, work.error) = (None, Some(error));
+            }
+        }
+        let meanwhile = || _ = self.pass(&mut self.state.lock(), true);
+        let mut caller = match (target, &mut held.turn) {
+            (Target::Cuda(queue), Some(turn)) => {
+                Some(Submission::begin(gpu, queue, turn, gpu.waits, held.wary, &meanwhile)?)
+            }
+            _ => None,
+        };
+        let queue_all = || -> Result<()> {
+            for phase in phases {
+                if phase == Phase::Announce
+                    && works.iter().filter_map(|work| work.plan.as_ref()).any(|plan| form.needs_mark(plan))
+                {
+                    caller.as_mut().map_or(Ok(()), Submission::mark)?;
+                }
+                for work in works.iter_mut() {
+                    work.queue(gpu, form, phase, caller.as_mut(), &meanwhile)?;
+                }
+            }
+            Ok(())
+        };
+        let queued = queue_all();
+        let end = caller.zip(held.turn.as_mut()).map(|(caller, turn)| caller.finish(turn)).transpose()?;
+        if let Err(error) = queued {
+            works.iter_mut().for_each(|work| work.error = Some(error.clone()));
+        }
+        Ok(end)
+    }
+}
+
+impl Work {
+    fn bind(&mut self, gpu: &Gpu) -> Result<()> {
+        let Unbound { pins, peer, window, mirror } = std::mem::take(&mut self.unbound);
+        pins.iter().try_for_each(|segment| segment.pin())?;
+        let Some(peer) = peer else { return Ok(()) };
+        let mut import = |window| {
+            let (address, import) = gpu.mappings.import(&peer, window)?;
+            self.imports.extend(import);
+            Ok::<_, Error>(address)
+        };
+        if let Some(window) = window {
+            self.bindings.places[Place::Window as usize] = import(window)?;
+        }
+        if let Some((table, slot, ready)) = mirror {
+            let mirror = Mirror(import(table)? + u64::from(slot) * Mirror::SIZE);
+            self.bindings.mirrors = [if ready { mirror.ready() } else { 0 }, mirror.done()];
+        }
+        Ok(())
+    }
+
+    fn queue(
+        &mut self,
+        gpu: &Gpu,
+        form: Form,
+        phase: Phase,
+        caller: Option<&mut Submission<'_>>,
+        meanwhile: &dyn Fn(),
+    ) -> Result<()> {
+        let Some(plan) = &self.plan else { return Ok(()) };
+        let steps = form.steps(phase, plan);
+        match (form.queue(phase, plan.worker), caller) {
+            (schedule::Queue::Caller, Some(caller)) => {
+                if let Some(moved) = self.moved.as_ref().filter(|_| phase == Phase::Finish) {
+                    caller.follow(moved)?;
+                }
+                // SAFETY: the operation keeps all that its bindings name until its flights have landed.
+                unsafe { caller.run(steps, &self.bindings) }
+            }
+            // A waiting thread comes back for these, as a call that does not start them.
+            (schedule::Queue::WhenDue, _) if form.blocking => Ok(()),
+            _ if steps.is_empty() => Ok(()),
+            (_, caller) => {
+                caller.map_or(Ok(()), Submission::flush)?;
+                let side = gpu.side()?;
+                let mut turn = side.lane.turn();
+                // A kernel that polls would take SMs from the work that this is meant to overlap.
+                let waits = if gpu.waits == Waits::InKernels { Waits::InTheStream } else { gpu.waits };
+                let mut submission = Submission::begin(gpu, &side, &mut turn, waits, true, meanwhile)?;
+                let queued =
+                    self.behind.iter().try_for_each(|point| submission.follow(point)).and_then(|()| {
+                        // SAFETY: as above.
+                        unsafe { submission.run(steps, &self.bindings) }
+                    });
+                let end = submission.finish(&mut turn)?;
+                if phase == Phase::Move && plan.worker == Worker::Gpu {
+                    self.moved = Some(end.clone());
+                }
+                self.sides.push(end);
+                queued
+            }
+        }
+    }
+}
+
+impl State {
+    /// The work of an operation that has just been matched or posted. One that needs none is left to run.
+    pub fn take_work(&mut self, endpoint: &Endpoint, id: OpId) -> Option<Work> {
+        let op = self.op(id);
+        let (form, live) = (op.form, op.is_live());
+        let mut work = Work { id, ..Work::default() };
+        if let Some(mut transfer) = op.transfer.take_if(|_| live) {
+            if form.order != Order::CudaStream && transfer.role == Role::Offer {
+                // All that is left is a wait, which needs no GPU.
+                let wait = std::mem::take(&mut transfer.plan.finish);
+                transfer.plan.cpu.extend(wait);
+            }
+            transfer.finish_due =
+                !transfer.plan.finish.is_empty() && (!form.blocking || form.order == Order::Host);
+            if form.order == Order::CudaStream || gpu_steps(&transfer.plan).next().is_some() {
+                (work.bindings, work.unbound) = endpoint.bind(op, &transfer);
+                (work.plan, work.behind) = (Some(transfer.plan.clone()), op.behind.clone());
+            }
+            let has_cpu_steps = transfer.has_cpu_steps();
+            op.transfer = Some(transfer);
+            if has_cpu_steps {
+                self.activate(id);
+            }
+        }
+        if work.plan.is_some() || form.order != Order::Host {
+            return Some(work);
+        }
+        self.op(id).submitting = false;
+        self.advance(endpoint, id, false);
+        endpoint.hand_over(self);
+        None
+    }
+
+    /// The work of a wait for an operation that has been started.
+    pub fn take_finish(&mut self, endpoint: &Endpoint, id: OpId) -> Work {
+        let op = self.op(id);
+        op.submitting = true;
+        let mut work = Work { id, ..Work::default() };
+        let Some(transfer) = op.transfer.as_mut().filter(|_| op.failed.is_none()) else { return work };
+        let mut plan = Plan { worker: transfer.plan.worker, ..Plan::default() };
+        if std::mem::take(&mut transfer.finish_due) {
+            let kernels = endpoint.gpu.as_ref().is_some_and(Gpu::has_kernels);
+            plan.finish = match (op.status, &transfer.kit.host) {
+                (Some(status), Some(landing)) if transfer.role == Role::Expect && !kernels && !op.doomed => {
+                    Plan::expect_in_host_landing(status.nbytes as u64, landing.len).finish
+                }
+                _ => transfer.plan.finish.clone(),
+            };
+        }
+        if op.form.order == Order::CudaStream || !plan.finish.is_empty() {
+            (work.plan, work.bindings) = (Some(plan), transfer.bindings);
+            (work.behind, work.moved) = (op.behind.clone(), transfer.moved.clone());
+        }
+        work
+    }
+
+    /// Records what has been queued for an operation. `end` is on the caller's stream.
+    fn commit(
+        &mut self,
+        endpoint: &Endpoint,
+        work: &mut Work,
+        end: Option<&Point>,
+        waits: bool,
+        error: Option<Error>,
+    ) {
+        let (id, op) = (work.id, self.op(work.id));
+        op.submitting = false;
+        if let (Some(transfer), Some(_)) = (&mut op.transfer, &work.plan) {
+            transfer.bindings = work.bindings;
+            transfer.imports.append(&mut work.imports);
+            transfer.moved = work.moved.take();
+        }
+        if let (Some(lease), Some(end)) =
+            (&mut op.lease, end.filter(|_| waits && op.failed.is_none() && !op.doomed))
+        {
+            lease.settle(end.clone(), None);
+        }
+        let on_gpu = end.filter(|_| op.form.order == Order::CudaStream && work.plan.is_some());
+        work.sides.iter().chain(on_gpu).for_each(|point| self.add_flight(id, point));
+        if let Some(error) = work.error.take().or(error) {
+            self.doom(id, error, None);
+        }
+        self.advance(endpoint, id, false);
+    }
+}

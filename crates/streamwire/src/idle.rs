@@ -1,0 +1,79 @@
+//! How a thread waits: it spins, then yields, then sleeps for longer and longer.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex;
+use streamwire_proto::bell::{Bell, Urgency};
+
+/// Longer than the gap between two messages of a busy peer, so that the steady state makes no system call.
+const SPIN: Duration = Duration::from_micros(100);
+const YIELD: Duration = Duration::from_millis(1);
+const YIELD_WHEN_CROWDED: Duration = Duration::from_micros(200);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// A GPU cannot wake a thread, so its flags are polled. This interval costs well under 1% of a core.
+pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(4);
+
+static CROWDED: AtomicBool = AtomicBool::new(false);
+
+/// Tells waits how many ranks share this host. With more ranks than cores, spinning only delays the peer.
+pub(crate) fn expect_ranks(ranks: usize) {
+    CROWDED.store(thread::available_parallelism().is_ok_and(|cores| ranks > cores.get()), Ordering::Relaxed);
+}
+
+/// The state of one wait.
+#[derive(Default)]
+pub(crate) struct Idle {
+    since: Option<Instant>,
+}
+
+impl Idle {
+    /// Something has happened, so more may follow soon.
+    pub fn reset(&mut self) {
+        self.since = None;
+    }
+
+    /// Lets a moment pass, or less if `news` comes. Returns how long to sleep, once sleeping is in order.
+    pub fn pause(&mut self, spins: u32, news: impl Fn() -> bool) -> Option<Duration> {
+        let crowded = CROWDED.load(Ordering::Relaxed);
+        for _ in 0..if crowded { 1 } else { spins } {
+            if news() {
+                return None;
+            }
+            std::hint::spin_loop();
+        }
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert(now);
+        if waited >= if crowded { YIELD_WHEN_CROWDED } else { YIELD } {
+            return Some((waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+        }
+        if crowded || waited >= SPIN {
+            thread::yield_now();
+        }
+        None
+    }
+}
+
+/// Waits for something that rings no bell.
+pub(crate) fn poll_until(mut done: impl FnMut() -> bool) {
+    let mut idle = Idle::default();
+    while !done() {
+        if let Some(nap) = idle.pause(2, || false) {
+            thread::sleep(nap);
+        }
+    }
+}
+
+/// Sleeps until an armed bell is rung, or for `limit`.
+pub(crate) fn sleep(bell: &Bell, armed: u32, limit: Duration) {
+    // Whatever ends the wait, the caller looks for news again.
+    let _ = futex::wait(bell.futex(), futex::Flags::empty(), armed, limit.try_into().ok().as_ref());
+}
+
+/// Wakes a bell's sleepers, if it has any that care.
+pub(crate) fn ring(bell: &Bell, urgency: Urgency) {
+    if bell.ring(urgency) {
+        let _ = futex::wake(bell.futex(), futex::Flags::empty(), i32::MAX as u32);
+    }
+}

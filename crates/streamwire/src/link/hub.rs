@@ -1,0 +1,326 @@
+//! A rank's sockets, and the thread that serves them.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::frame::{Frame, HEADER, PAYLOAD};
+use crate::cuda::gpu::Exported;
+use crate::error::{Attempt, Result};
+
+/// What a hub tells its rank, from the hub's thread.
+pub(crate) trait Listener {
+    /// `rank` has said hello. The answer must be [sent](Socket::greet) if the socket was not dialled from here.
+    fn connected(
+        &self,
+        rank: u32,
+        can_read: bool,
+        memory: Option<OwnedFd>,
+        socket: &Arc<Socket>,
+    ) -> Result<()>;
+    fn received(&self, rank: u32, frame: Frame, payload: &[u8]);
+    /// The last socket to `rank` has closed, and all that it sent has been passed on.
+    fn disconnected(&self, rank: u32);
+}
+
+/// One end of a connection. Frames that the kernel has no room for wait in its outbox.
+pub(crate) struct Socket {
+    fd: OwnedFd,
+    /// The rank that it was dialled to, or `None` if it was accepted.
+    pub dialled: Option<u32>,
+    outbox: Mutex<VecDeque<Vec<u8>>>,
+    door: Arc<Door>,
+}
+
+impl Socket {
+    /// Sends the first frame, for which there is always room.
+    pub fn greet(&self, hello: Frame, memory: Option<BorrowedFd<'_>>) {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(memory.as_slice()));
+        // A peer that is gone shows up as a closed socket.
+        let _ = net::sendmsg(&self.fd, &[IoSlice::new(&hello.encode())], &mut rights, SendFlags::NOSIGNAL);
+    }
+
+    pub fn send(&self, frame: Frame, payload: &[u8]) {
+        let mut outbox = self.outbox.lock();
+        outbox.push_back([&frame.encode(), payload].concat());
+        if outbox.len() == 1 && !self.flush(&mut outbox) {
+            self.door.knock();
+        }
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.lock().is_empty()
+    }
+
+    /// Whether the outbox is empty afterwards.
+    fn flush(&self, outbox: &mut VecDeque<Vec<u8>>) -> bool {
+        while let Some(packet) = outbox.front() {
+            match net::send(&self.fd, packet, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+                Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => return false,
+                _ => outbox.pop_front(),
+            };
+        }
+        true
+    }
+}
+
+/// The way in to a hub, for sockets made in this process.
+pub(crate) struct Door {
+    wake: OwnedFd,
+    /// `None` once the hub is shut.
+    arrivals: Mutex<Option<Vec<OwnedFd>>>,
+    dialled: Mutex<Vec<Arc<Socket>>>,
+    /// The rank's mirrors. Other threads' kernels poll them in place, so they last as long as any of those ranks.
+    pub mirrors: OnceLock<Arc<Exported>>,
+}
+
+impl Door {
+    pub fn new() -> Result<Arc<Self>> {
+        let wake = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .to("create an eventfd")?;
+        let (dialled, mirrors) = Default::default();
+        Ok(Arc::new(Self { wake, arrivals: Mutex::new(Some(Vec::new())), dialled, mirrors }))
+    }
+
+    fn knock(&self) {
+        // It fails only when it is due to wake already.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Refuses new connections and ends the hub's thread.
+    pub fn shut(&self) {
+        *self.arrivals.lock() = None;
+        self.dialled.lock().clear();
+        self.knock();
+    }
+
+    fn socket(self: &Arc<Self>, fd: OwnedFd, dialled: Option<u32>) -> Arc<Socket> {
+        Arc::new(Socket { fd, dialled, outbox: Mutex::default(), door: Arc::clone(self) })
+    }
+}
+
+/// Where the other ranks are found.
+pub(crate) enum Directory {
+    /// Each listens on a socket in this private folder, under the name on its card.
+    Folder(PathBuf),
+    /// They are threads of this process.
+    Doors(Vec<Arc<Door>>),
+}
+
+fn new_socket() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+        .to("create a socket")
+}
+
+pub(crate) struct Hub {
+    pub door: Arc<Door>,
+    directory: Directory,
+    listening: Mutex<Option<(Arc<OwnedFd>, PathBuf)>>,
+}
+
+impl Hub {
+    /// From here on peers can connect, though they get no answer until [`Self::serve`] runs.
+    pub fn open(directory: Directory, rank: usize, name: &str) -> Result<Self> {
+        let (door, listening) = match &directory {
+            Directory::Doors(doors) => (Arc::clone(&doors[rank]), None),
+            Directory::Folder(folder) => {
+                let (fd, path) = (new_socket()?, folder.join(name));
+                let listen =
+                    || net::bind(&fd, &SocketAddrUnix::new(&path)?).and_then(|()| net::listen(&fd, 4096));
+                listen().to(format_args!("listen on {}", path.display()))?;
+                (Door::new()?, Some((Arc::new(fd), path)))
+            }
+        };
+        Ok(Self { door, directory, listening: Mutex::new(listening) })
+    }
+
+    /// Connects to `rank` and says hello. `false` means that it is gone.
+    pub fn dial(&self, rank: u32, name: &str, hello: Frame, memory: Option<BorrowedFd<'_>>) -> Result<bool> {
+        let fd = match &self.directory {
+            Directory::Folder(folder) => {
+                let fd = new_socket()?;
+                let address = SocketAddrUnix::new(folder.join(name)).to("name a peer's socket")?;
+                match rustix::io::retry_on_intr(|| net::connect(&fd, &address)) {
+                    Err(Errno::NOENT | Errno::CONNREFUSED) => return Ok(false),
+                    connected => connected.to(format_args!("connect to rank {rank}"))?,
+                }
+                fd
+            }
+            Directory::Doors(doors) => {
+                let pair =
+                    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
+                let ((ours, theirs), door) = (pair.to("create a socket")?, &doors[rank as usize]);
+                let Some(()) = door.arrivals.lock().as_mut().map(|all| all.push(theirs)) else {
+                    return Ok(false);
+                };
+                door.knock();
+                ours
+            }
+        };
+        let socket = self.door.socket(fd, Some(rank));
+        socket.greet(hello, memory);
+        self.door.dialled.lock().push(socket);
+        self.door.knock();
+        Ok(true)
+    }
+
+    /// Whether a rank that no longer answers left without closing.
+    pub fn was_abandoned(&self, name: &str) -> bool {
+        matches!(&self.directory, Directory::Folder(folder) if folder.join(name).exists())
+    }
+
+    pub fn shut(&self) {
+        if let Some((_, path)) = self.listening.lock().take() {
+            // The launcher removes the folder in any case.
+            let _ = std::fs::remove_file(path);
+        }
+        self.door.shut();
+    }
+
+    /// Serves the sockets until the hub is shut, and then closes them.
+    pub fn serve(&self, ranks: usize, listener: &impl Listener) {
+        let listening = self.listening.lock().as_ref().map(|(fd, _)| Arc::clone(fd));
+        let mut server =
+            Server { ranks, listener, connections: Vec::new(), packet: vec![0; HEADER + PAYLOAD] };
+        let arrivals = || self.door.arrivals.lock().as_mut().map(std::mem::take);
+        while let Some(arrivals) = arrivals() {
+            let arrived = arrivals.into_iter().map(|fd| self.door.socket(fd, None));
+            let new: Vec<_> = arrived.chain(std::mem::take(&mut *self.door.dialled.lock())).collect();
+            server.connections.extend(new.into_iter().map(Connection::new));
+
+            let fixed = [Some(self.door.wake.as_fd()), listening.as_deref().map(AsFd::as_fd)];
+            let (fixed, ready) = server.poll(fixed.into_iter().flatten());
+            let _ = rustix::io::read(&self.door.wake, &mut [0; 8]);
+            server.serve(&ready);
+            if let Some(listening) = listening.as_ref().filter(|_| fixed[1]) {
+                server
+                    .connections
+                    .extend(accept(listening).map(|fd| Connection::new(self.door.socket(fd, None))));
+            }
+        }
+        for connection in server.connections {
+            // Others hold the socket too, so dropping it would not close it.
+            let _ = net::shutdown(&connection.socket.fd, net::Shutdown::Both);
+        }
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.shut();
+    }
+}
+
+/// The folder keeps other users out. This also does if its permissions are changed.
+fn accept(listening: &OwnedFd) -> Option<OwnedFd> {
+    let fd = net::accept_with(listening, SocketFlags::CLOEXEC).ok()?;
+    (net::sockopt::socket_peercred(&fd).ok()?.uid == rustix::process::geteuid()).then_some(fd)
+}
+
+struct Connection {
+    socket: Arc<Socket>,
+    /// Known once it has been dialled or has said hello.
+    rank: Option<u32>,
+    greeted: bool,
+}
+
+impl Connection {
+    fn new(socket: Arc<Socket>) -> Self {
+        Self { rank: socket.dialled, socket, greeted: false }
+    }
+}
+
+struct Server<'a, L> {
+    ranks: usize,
+    listener: &'a L,
+    connections: Vec<Connection>,
+    packet: Vec<u8>,
+}
+
+impl<L: Listener> Server<'_, L> {
+    /// Waits, and says which of `others` and which connections are ready.
+    fn poll<'f>(&'f self, others: impl Iterator<Item = BorrowedFd<'f>>) -> (Vec<bool>, Vec<bool>) {
+        let sockets = self.connections.iter().map(|Connection { socket, .. }| {
+            PollFd::new(
+                &socket.fd,
+                if socket.is_flushed() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
+            )
+        });
+        let mut fds: Vec<_> =
+            sockets.chain(others.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))).collect();
+        // An interrupted wait reports nothing as ready, and is repeated.
+        let _ = rustix::event::poll(&mut fds, None);
+        let mut ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        (ready.split_off(self.connections.len()), ready)
+    }
+
+    fn serve(&mut self, ready: &[bool]) {
+        for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
+            let socket = Arc::clone(&self.connections[index].socket);
+            socket.flush(&mut socket.outbox.lock());
+            if self.read(index) {
+                continue;
+            }
+            let _ = net::shutdown(&socket.fd, net::Shutdown::Both);
+            socket.outbox.lock().clear();
+            // Two ranks that dial each other at once have two sockets.
+            if let Some(rank) = self.connections.swap_remove(index).rank
+                && self.connections.iter().all(|other| other.rank != Some(rank))
+            {
+                self.listener.disconnected(rank);
+            }
+        }
+    }
+
+    /// Handles a batch of packets. `false` means that the connection is over.
+    fn read(&mut self, index: usize) -> bool {
+        let connection = &mut self.connections[index];
+        for _ in 0..64 {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut rights = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let len = match net::recvmsg(
+                &connection.socket.fd,
+                &mut [IoSliceMut::new(&mut self.packet)],
+                &mut rights,
+                flags,
+            ) {
+                Ok(message) => message.bytes,
+                // A reset only says that the peer left something unread. What it sent is still to come.
+                Err(Errno::INTR | Errno::CONNRESET) => continue,
+                Err(error) => return error == Errno::AGAIN,
+            };
+            match (Frame::decode(&self.packet[..len]), connection.rank.filter(|_| connection.greeted)) {
+                (Some((frame, payload)), Some(rank)) => self.listener.received(rank, frame, payload),
+                (Some((Frame::Hello { rank, can_read }, _)), None) if rank < self.ranks as u64 => {
+                    let memory = rights.drain().find_map(|message| match message {
+                        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+                        _ => None,
+                    });
+                    (connection.rank, connection.greeted) = (Some(rank as u32), true);
+                    if let Err(error) =
+                        self.listener.connected(rank as u32, can_read != 0, memory, &connection.socket)
+                    {
+                        eprintln!("streamwire: dropping the connection to rank {rank}: {error}");
+                        return false;
+                    }
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,14 @@
+//! How a rank reaches its peers on one host.
+//!
+//! Two ranks connect by a Unix socket when they first talk. It carries their shared memory files, a few rare
+//! notices, and by closing, the news that one has gone. Messages then go through shared memory, or with
+//! `link=socket` through the socket too.
+
+pub(crate) mod card;
+pub(crate) mod frame;
+pub(crate) mod hub;
+pub(crate) mod peer;
+pub(crate) mod segment;
+pub(crate) mod shared;
+pub(crate) mod single_copy;
+pub(crate) mod wire;

@@ -1,0 +1,94 @@
+//! Streams of either kind, and how one waits for another.
+
+pub(crate) mod cpu;
+pub(crate) mod lane;
+pub(crate) mod task;
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use self::cpu::CpuStream;
+use self::lane::Point;
+use self::task::Access;
+use crate::cuda::queue::Queue;
+use crate::error::Result;
+
+/// A stream to order work on. A reference to either kind converts into one.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Stream<'a> {
+    Cpu(&'a CpuStream),
+    Cuda(&'a Arc<CudaStream>),
+}
+
+impl<'a> From<&'a CpuStream> for Stream<'a> {
+    fn from(stream: &'a CpuStream) -> Self {
+        Self::Cpu(stream)
+    }
+}
+
+impl<'a> From<&'a Arc<CudaStream>> for Stream<'a> {
+    fn from(stream: &'a Arc<CudaStream>) -> Self {
+        Self::Cuda(stream)
+    }
+}
+
+impl Stream<'_> {
+    /// The point that the stream reaches when everything queued so far is done.
+    pub(crate) fn mark(self) -> Result<Point> {
+        match self {
+            Self::Cpu(stream) => Ok(stream.end()),
+            Self::Cuda(stream) => Queue::of(stream)?.mark(),
+        }
+    }
+
+    pub(crate) fn follow(self, point: &Point) -> Result<()> {
+        match self {
+            Self::Cpu(stream) => {
+                stream.follow(point);
+                Ok(())
+            }
+            Self::Cuda(stream) => Queue::of(stream)?.follow(point),
+        }
+    }
+}
+
+/// Hand-offs between streams. They go through flags in pinned memory, at a fraction of the cost of a CUDA host
+/// callback, and never block the calling thread.
+///
+/// A CUDA stream that waits for a CPU stream is parked, so a closure that it waits for must not call CUDA.
+pub trait StreamExt {
+    /// Makes work that is queued on this stream from now on wait for all that is queued on `other` so far.
+    fn wait_for<'a>(&self, other: impl Into<Stream<'a>>) -> Result<()>;
+
+    /// Runs `task` on `worker` as if it were an operation of this stream: after what is queued here, and before
+    /// what is queued next. See [`CpuStream::run`] for `access`.
+    fn host_task<A: Access>(
+        &self,
+        worker: &CpuStream,
+        access: A,
+        task: impl for<'s> FnOnce(A::Slices<'s>) + Send + 'static,
+    ) -> Result<()>;
+}
+
+impl<S> StreamExt for S
+where
+    for<'a> &'a S: Into<Stream<'a>>,
+{
+    fn wait_for<'a>(&self, other: impl Into<Stream<'a>>) -> Result<()> {
+        self.into().follow(&other.into().mark()?)
+    }
+
+    fn host_task<A: Access>(
+        &self,
+        worker: &CpuStream,
+        access: A,
+        task: impl for<'s> FnOnce(A::Slices<'s>) + Send + 'static,
+    ) -> Result<()> {
+        let stream: Stream = self.into();
+        worker.follow(&stream.mark()?);
+        worker.run(access, task)?;
+        stream.follow(&worker.end())
+    }
+}
