@@ -52,6 +52,11 @@ impl Plan {
         Self::by(if gpu { Worker::Gpu } else { Worker::Cpu })
     }
 
+    /// Every GPU step, in the order of the phases.
+    pub fn gpu_steps(&self) -> impl Iterator<Item = &Step> {
+        self.announce.iter().chain(&self.moves).chain(&self.finish)
+    }
+
     /// The worker's list for steps that wait for nothing.
     fn outbound(&mut self) -> &mut Steps {
         if self.worker == Worker::Gpu { &mut self.announce } else { &mut self.cpu }

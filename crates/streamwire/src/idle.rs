@@ -55,6 +55,14 @@ impl Idle {
     }
 }
 
+/// Spins for some tens of microseconds, and says whether `news` came.
+pub(crate) fn spin_briefly(news: impl Fn() -> bool) -> bool {
+    // A pause is a tenth of a short message's whole trip, so the first microseconds go without.
+    let eager = (0..4000).map(|_| ());
+    let patient = (0..500).map(|_| std::hint::spin_loop());
+    !CROWDED.load(Ordering::Relaxed) && eager.chain(patient).any(|()| news())
+}
+
 /// Waits for something that rings no bell.
 pub(crate) fn poll_until(mut done: impl FnMut() -> bool) {
     let mut idle = Idle::default();

@@ -32,6 +32,7 @@ mod failure;
 mod idle;
 pub mod launch;
 mod link;
+mod scratch;
 mod stream;
 
 pub use bytemuck::Pod;

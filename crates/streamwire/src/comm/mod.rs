@@ -223,6 +223,12 @@ impl Comm {
     ) -> Result<Status> {
         let item = receiving(into, from, tag);
         let source = if let Source::Rank(rank) = item.peer { Some(rank) } else { None };
+        if let (Some(Argument::Borrowed { address, len, .. }), Some(rank)) = (&item.argument, source)
+            // SAFETY: these are the bytes of the mutably borrowed slice, whose elements may hold any bits.
+            && let Some(status) = unsafe { self.endpoint().receive_at_once(USER, rank, item.tag, *address, *len) }
+        {
+            return Ok(status);
+        }
         self.start_one(self.call("recv", None, true), item)?.wait(source)
     }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, sys};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::device::RawStream;
 use super::graveyard;
 use crate::error::{Attempt, Error, Result};
+use crate::scratch::{Scratch, spare};
 use crate::stream::lane::{Lane, Point};
 
 /// By the driver's stream id, which unlike a handle is never used twice.
@@ -100,8 +100,15 @@ impl Queue {
 }
 
 /// Waits and writes that go to the driver in one call.
-#[derive(Default)]
-pub(crate) struct Memops(SmallVec<[sys::CUstreamBatchMemOpParams; 16]>);
+pub(crate) struct Memops(Scratch<sys::CUstreamBatchMemOpParams>);
+
+spare!(MEMOPS: sys::CUstreamBatchMemOpParams);
+
+impl Default for Memops {
+    fn default() -> Self {
+        Self(Scratch::borrow(&MEMOPS))
+    }
+}
 
 impl Memops {
     /// The driver takes fewer than 256 at a time.

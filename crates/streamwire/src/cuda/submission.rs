@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys;
 use parking_lot::RwLockReadGuard;
-use smallvec::SmallVec;
 use streamwire_proto::slot::{Flag, UP};
 use streamwire_proto::step::{Place, Signal, Span, Step};
 
@@ -14,7 +13,10 @@ use super::kernels::{self, BULK_TILE, Launch, MANY, Mirror, Move, TILE};
 use super::queue::{Memops, Queue};
 use crate::error::{Attempt, Result};
 use crate::idle::poll_until;
+use crate::scratch::{Scratch, spare};
 use crate::stream::lane::{Point, Turn};
+
+spare!(MOVES: Move);
 
 /// Past this, a copy is worth a launch of its own, on the whole GPU.
 const BULK_FROM: u64 = 2 << 20;
@@ -72,7 +74,7 @@ pub(crate) struct Submission<'a> {
     has_unwatched_wait: bool,
     // What is not queued yet. At most one of the three holds anything.
     memops: Memops,
-    moves: SmallVec<[Move; 4]>,
+    moves: Scratch<Move>,
     bulk: Option<Move>,
     _queueing: RwLockReadGuard<'static, ()>,
 }
@@ -96,7 +98,7 @@ impl<'a> Submission<'a> {
             wary: (wary || waits != Waits::InKernels).into(),
             ..Launch::default()
         };
-        let (memops, moves) = Default::default();
+        let (memops, moves) = (Memops::default(), Scratch::borrow(&MOVES));
         let (has_marked, has_unwatched_wait) = (false, false);
         Ok(Self {
             gpu,

@@ -62,7 +62,7 @@ impl Message {
     }
 }
 
-fn status_of(envelope: &Envelope) -> Status {
+pub(super) fn status_of(envelope: &Envelope) -> Status {
     let Envelope { key, len, path, .. } = *envelope;
     Status { source: Some(key.source as usize), tag: key.tag, nbytes: len as usize, path }
 }
@@ -97,7 +97,8 @@ impl State {
             // Bounded, because inline messages may keep coming. No other kind can, while the board is locked.
             for envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
                 match board.take(&envelope) {
-                    Some(id) if self.receive_in_place(id, &envelope, ring) => {
+                    Some(id) if self.receive_in_place(id, &envelope, |out| ring.read_front(out)) => {
+                        self.unpost(id);
                         ring.count_received();
                         self.try_conclude(endpoint, id);
                     }
@@ -114,8 +115,8 @@ impl State {
         }
     }
 
-    /// The shortest way: from the ring into the buffer of a receive that is ready for it.
-    fn receive_in_place(&mut self, id: OpId, envelope: &Envelope, ring: &Ring) -> bool {
+    /// The shortest way for an inline message: `fill` puts it in the buffer of a receive that is ready for it.
+    fn receive_in_place(&mut self, id: OpId, envelope: &Envelope, fill: impl FnOnce(&mut [u8])) -> bool {
         let op = self.op(id);
         let fits = envelope.body == Body::Inline && envelope.len <= op.bytes.len as u64;
         if !(fits
@@ -127,11 +128,8 @@ impl State {
         }
         // SAFETY: a receive without a transfer is into host memory, which it has leased or borrowed, and whatever
         // was to use that memory before it is done.
-        ring.read_front(unsafe {
-            std::slice::from_raw_parts_mut(op.bytes.address as *mut u8, envelope.len as usize)
-        });
+        fill(unsafe { std::slice::from_raw_parts_mut(op.bytes.address as *mut u8, envelope.len as usize) });
         op.status = Some(status_of(envelope));
-        self.unpost(id);
         true
     }
 
@@ -161,6 +159,7 @@ impl State {
         let op = self.op(id);
         op.posted = false;
         self.prompt_receives -= usize::from(op.needs_prompt_delivery());
+        self.posted_receives -= 1;
     }
 
     /// Drops a message unread. Its send fails if there is a reason `why`, and otherwise completes.
@@ -178,9 +177,16 @@ impl State {
     }
 
     /// Gives a matched receive its message. One that has come second already has the kit for it.
-    pub fn accept(&mut self, endpoint: &Endpoint, id: OpId, message: Message) {
+    pub fn accept(&mut self, endpoint: &Endpoint, id: OpId, mut message: Message) {
         let (envelope, peer) = (message.envelope, endpoint.sender(&message.envelope));
         endpoint.count_received(&envelope);
+        if let Payload::Inline(bytes) = &mut message.payload
+            && self.receive_in_place(id, &envelope, |out| out.copy_from_slice(bytes))
+        {
+            self.spare_payloads.push(std::mem::take(bytes));
+            self.try_conclude(endpoint, id);
+            return;
+        }
         let op = self.op(id);
         op.status = Some(message.status());
         (op.what.peer, op.what.tag) = (Some(envelope.key.source), Some(envelope.key.tag));

@@ -1,6 +1,6 @@
 //! One rank's share of a job: its operations, and everything that moves them along.
 //!
-//! A call goes through [`call`] (checks), [`send`] or [`recv`] (matching) and [`submit`] (GPU steps). From then on
+//! A call goes through [`entry`] (checks), [`send`] or [`recv`] (matching) and [`submit`] (GPU steps). From then on
 //! its operations advance in passes of [`progress`], which any waiting thread makes, or else the progress thread.
 //!
 //! All of that state is behind one lock, which is never held across a CUDA call, a long copy or a wait.
@@ -8,6 +8,7 @@
 mod call;
 mod close;
 mod cpu;
+mod entry;
 mod fail;
 mod handle;
 mod inbox;
@@ -17,6 +18,8 @@ mod pool;
 mod progress;
 mod recv;
 mod send;
+mod shortcut;
+mod stall;
 mod state;
 mod stock;
 mod submit;

@@ -11,7 +11,8 @@ use streamwire_proto::schedule::Order;
 use streamwire_proto::slot::Terms;
 
 use super::Endpoint;
-use super::call::{Entry, Posted};
+use super::call::Posted;
+use super::entry::Entry;
 use super::inbox::Message;
 use super::op::{Role, Transfer};
 use super::state::State;
@@ -106,6 +107,7 @@ impl State {
             if let Posted::Pending(id) = posted {
                 board.post(id, pattern, receiver);
                 self.op(id).posted = true;
+                self.posted_receives += 1;
                 self.prompt_receives += usize::from(self.op(id).needs_prompt_delivery());
             }
             return Ok(posted);

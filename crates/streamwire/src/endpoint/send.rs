@@ -12,7 +12,8 @@ use streamwire_proto::schedule::Order;
 use streamwire_proto::slot::{Slot, Terms, Window};
 
 use super::Endpoint;
-use super::call::{Entry, Posted};
+use super::call::Posted;
+use super::entry::Entry;
 use super::fail::Why;
 use super::op::{Role, Spot, Transfer, Visit};
 use super::state::State;
@@ -40,21 +41,6 @@ struct Routed {
     urgency: Option<Urgency>,
 }
 
-impl Endpoint {
-    /// Sends a short host message, if nothing at all stands in its way.
-    pub fn send_at_once(&self, context: u32, rank: usize, tag: u32, bytes: &[u8]) -> bool {
-        let Some(peer) = u32::try_from(rank).ok().and_then(|rank| self.peer(rank)) else { return false };
-        if !self.policy.inlines(peer.reach, bytes.len() as u64) {
-            return false;
-        }
-        let mut state = self.state.lock();
-        let calm = state.refusal.is_none()
-            && state.unreported.is_empty()
-            && state.channel(peer.rank).fate == Fate::Alive;
-        calm && state.send_inline(self, peer, Key { context, source: self.rank, tag }, Some(bytes)).is_ok()
-    }
-}
-
 impl State {
     fn room(&mut self, endpoint: &Endpoint, peer: &Peer) -> Result<(), Stall> {
         let (channel, limit) = (self.channel(peer.rank), endpoint.config.unreceived_limit);
@@ -67,7 +53,7 @@ impl State {
     }
 
     /// With no `bytes`, announces a message that has failed.
-    fn send_inline(
+    pub fn send_inline(
         &mut self,
         endpoint: &Endpoint,
         peer: &Peer,

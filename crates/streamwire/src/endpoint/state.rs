@@ -91,7 +91,8 @@ pub(super) struct State {
 
     /// Threads that make passes while they wait.
     pub pollers: usize,
-    /// Posted receives that [need prompt delivery](Op::needs_prompt_delivery).
+    pub posted_receives: usize,
+    /// Those of them that [need prompt delivery](Op::needs_prompt_delivery).
     pub prompt_receives: usize,
     pub woken: Vec<Waker>,
 

@@ -108,10 +108,6 @@ struct Unbound {
     mirror: Option<(Window, u32, bool)>,
 }
 
-fn gpu_steps(plan: &Plan) -> impl Iterator<Item = &Step> {
-    plan.announce.iter().chain(&plan.moves).chain(&plan.finish)
-}
-
 impl Endpoint {
     fn polls_with(&self, peer: Option<&Arc<Peer>>) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels)
@@ -137,7 +133,7 @@ impl Endpoint {
         let mut bindings = Bindings {
             places: [Place::Buffer, Place::Window, Place::Bounce]
                 .map(|at| transfer.address_of(at, &op.bytes) as u64),
-            over_the_bus: gpu_steps(&transfer.plan).any(|step| match *step {
+            over_the_bus: transfer.plan.gpu_steps().any(|step| match *step {
                 Step::Copy { from, to, .. } => on_host(from) || on_host(to),
                 _ => *step == Step::Deliver && device_landing.is_none(),
             }),
@@ -153,7 +149,7 @@ impl Endpoint {
             ..Bindings::default()
         };
         let mut unbound = Unbound::default();
-        if gpu_steps(&transfer.plan).next().is_none() {
+        if transfer.plan.gpu_steps().next().is_none() {
             return (bindings, unbound);
         }
         unbound.pins.extend(host_landing.map(|block| Arc::clone(&block.memory)));
@@ -347,22 +343,21 @@ impl Work {
 }
 
 impl State {
-    /// The work of an operation that has just been matched or posted. One that needs none is left to run.
-    pub fn take_work(&mut self, endpoint: &Endpoint, id: OpId) -> Option<Work> {
+    /// Adds the work of an operation that has just been matched or posted. One that needs none is left to run.
+    pub fn take_work(&mut self, endpoint: &Endpoint, id: OpId, works: &mut Vec<Work>) {
         let op = self.op(id);
-        let (form, live) = (op.form, op.is_live());
-        let mut work = Work { id, ..Work::default() };
+        let (form, live, before) = (op.form, op.is_live(), works.len());
         if let Some(mut transfer) = op.transfer.take_if(|_| live) {
             if form.order != Order::CudaStream && transfer.role == Role::Offer {
                 // All that is left is a wait, which needs no GPU.
-                let wait = std::mem::take(&mut transfer.plan.finish);
-                transfer.plan.cpu.extend(wait);
+                transfer.plan.cpu.extend(transfer.plan.finish.drain(..));
             }
             transfer.finish_due =
                 !transfer.plan.finish.is_empty() && (!form.blocking || form.order == Order::Host);
-            if form.order == Order::CudaStream || gpu_steps(&transfer.plan).next().is_some() {
-                (work.bindings, work.unbound) = endpoint.bind(op, &transfer);
-                (work.plan, work.behind) = (Some(transfer.plan.clone()), op.behind.clone());
+            if form.order == Order::CudaStream || transfer.plan.gpu_steps().next().is_some() {
+                let (bindings, unbound) = endpoint.bind(op, &transfer);
+                let (plan, behind) = (Some(transfer.plan.clone()), op.behind.clone());
+                works.push(Work { id, plan, bindings, unbound, behind, ..Work::default() });
             }
             let has_cpu_steps = transfer.has_cpu_steps();
             op.transfer = Some(transfer);
@@ -370,13 +365,16 @@ impl State {
                 self.activate(id);
             }
         }
-        if work.plan.is_some() || form.order != Order::Host {
-            return Some(work);
+        if works.len() > before {
+            return;
         }
-        self.op(id).submitting = false;
-        self.advance(endpoint, id, false);
-        endpoint.hand_over(self);
-        None
+        if form.order == Order::Host {
+            self.op(id).submitting = false;
+            self.advance(endpoint, id, false);
+            endpoint.hand_over(self);
+        } else {
+            works.push(Work { id, ..Work::default() });
+        }
     }
 
     /// The work of a wait for an operation that has been started.

@@ -1,0 +1,256 @@
+//! Checks the arguments of a call, and gets each of its messages ready to be matched.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use cudarc::driver::{CudaStream, SyncOnDrop};
+use streamwire_proto::key::Key;
+use streamwire_proto::plan::Plan;
+use streamwire_proto::route::{Local, Reach, Reason};
+use streamwire_proto::schedule::{Form, Order};
+use streamwire_proto::slot::Window;
+use streamwire_proto::step::{Place, Step};
+
+use super::Endpoint;
+use super::call::{Call, Item, Posted};
+use super::stock::Needs;
+use crate::address::{Source, Status};
+use crate::buffer::argument::{Argument, allocation_of};
+use crate::buffer::storage::{Bytes, Location, View};
+use crate::buffer::uses::{Dependencies, Lease, User};
+use crate::cuda::mappings::Export;
+use crate::cuda::memory::Allocation;
+use crate::cuda::queue::Queue;
+use crate::error::{Error, Operation, Result};
+use crate::scratch::{Scratch, spare};
+use crate::stream::Stream;
+use crate::stream::lane::Lane;
+
+spare!(SORTED: &'static Entry<'static>);
+
+/// A message whose arguments are checked.
+pub(super) struct Entry<'a> {
+    pub what: Operation,
+    pub context: u32,
+    pub form: Form,
+    pub deadline: Option<Instant>,
+    /// It is the only message of its call.
+    pub alone: bool,
+    pub null: bool,
+    pub bytes: Bytes,
+    pub behind: Dependencies,
+    pub reach: Reach,
+    pub export: Option<Arc<Export>>,
+    lendable: Result<(), Reason>,
+    pub view: Option<View<'a>>,
+    pub lease: Option<Lease>,
+    /// What has come of matching it.
+    pub posted: Result<Posted>,
+    /// Records cudarc's event when it is dropped, after the call's work is queued.
+    _event: Option<SyncOnDrop<'a>>,
+}
+
+impl Entry<'_> {
+    pub fn local(&self) -> Local {
+        Local { memory: self.bytes.location.memory(), len: self.bytes.len as u64, lendable: self.lendable }
+    }
+
+    /// The key of a send.
+    pub fn key(&self, endpoint: &Endpoint) -> Key {
+        Key { context: self.context, source: endpoint.rank, tag: self.what.tag.unwrap_or_default() }
+    }
+
+    /// Its own buffer as a window.
+    pub fn window(&self) -> Window {
+        let Bytes { address, len, .. } = self.bytes;
+        self.export
+            .as_ref()
+            .map_or_else(|| self.bytes.host_window(), |export| export.window(address as u64, len as u64))
+    }
+
+    /// What it needs to run `plan` as the second end of a message of `len`.
+    pub fn needs(&self, plan: &Plan, len: u64) -> Needs {
+        let bounces = plan.gpu_steps().any(|step| {
+            matches!(step, Step::Copy { from: Place::Bounce, .. } | Step::Copy { to: Place::Bounce, .. })
+        });
+        let slot = self.form.order == Order::CudaStream || plan.gpu_steps().next().is_some();
+        Needs { slot, host: bounces.then_some(len), device: None }
+    }
+}
+
+impl Endpoint {
+    /// Checks what needs no lock, and finds the bytes.
+    pub(super) fn check_item<'a>(&self, call: &Call<'a>, item: Item<'a>) -> Result<Entry<'a>> {
+        let peer = match item.peer {
+            Source::Rank(rank) => Some(self.check_rank(call.name, rank)?),
+            Source::Any | Source::Null => None,
+        };
+        let what = Operation {
+            call: call.name,
+            sends: item.sends,
+            peer,
+            tag: item.tag,
+            internal: call.context != 0,
+        };
+        let mut entry = Entry {
+            what,
+            context: call.context,
+            form: call.form(),
+            deadline: call.deadline,
+            alone: false,
+            null: item.peer == Source::Null,
+            bytes: Bytes { address: 1, len: 0, location: Location::Pageable },
+            behind: Dependencies::new(),
+            reach: Reach::FULL,
+            export: None,
+            lendable: Ok(()),
+            view: None,
+            lease: None,
+            posted: Ok(Posted::Done(Status::NULL)),
+            _event: None,
+        };
+        if !entry.null {
+            self.locate(&mut entry, item.argument, call.stream).map_err(|error| error.during(what))?;
+        }
+        Ok(entry)
+    }
+
+    pub fn check_rank(&self, call: &str, rank: usize) -> Result<u32> {
+        let wrong = || {
+            Error::invalid(format_args!(
+                "{call}: there is no rank {rank}: the ranks are 0 to {}",
+                self.size() - 1
+            ))
+        };
+        (rank < self.size()).then_some(rank as u32).ok_or_else(wrong)
+    }
+
+    fn locate<'a>(
+        &self,
+        entry: &mut Entry<'a>,
+        argument: Option<Argument<'a>>,
+        stream: Option<Stream<'a>>,
+    ) -> Result<()> {
+        let unqueueable = |what: &str| {
+            Err(Error::invalid(format_args!(
+                "{what} cannot be queued on this stream, which outlives the borrow: use a Buffer"
+            )))
+        };
+        match (argument, stream) {
+            (None, Some(Stream::Cuda(_))) => {
+                let ordinal = self.gpu.as_ref().map_or(0, |gpu| gpu.device.info.ordinal);
+                entry.bytes.location = Location::Device(Allocation { ordinal, ..Allocation::default() });
+            }
+            (None, _) => {}
+            (Some(Argument::Buffer(view)), _) => (entry.bytes, entry.view) = (view.bytes(), Some(view)),
+            (Some(Argument::Borrowed { address, len, .. }), None) => {
+                (entry.bytes.address, entry.bytes.len) = (address, len)
+            }
+            (Some(Argument::Borrowed { .. }), Some(_)) => return unqueueable("borrowed host memory"),
+            (Some(_), Some(Stream::Cpu(_))) => return unqueueable("a borrowed device slice"),
+            (Some(Argument::Slice(slice)), _) => {
+                entry.borrow_slice(Arc::clone(slice.home()), slice.size(), stream, |on| slice.on(on))?;
+            }
+            (Some(Argument::SliceMut(slice)), _) => {
+                entry.borrow_slice(Arc::clone(slice.home()), slice.size(), stream, |on| slice.on_mut(on))?;
+            }
+        }
+        match (&entry.bytes.location, &self.gpu) {
+            (Location::Shared(segment), _) if !segment.belongs_to(&self.shared.file) => {
+                entry.bytes.location = Location::Pageable
+            }
+            (Location::Device(_), None) => {
+                return Err(Error::invalid("the buffer is on a GPU, and this rank uses none"));
+            }
+            (Location::Device(at), Some(gpu)) if !at.managed && at.ordinal != gpu.device.info.ordinal => {
+                let ours = gpu.device.info.ordinal;
+                return Err(Error::invalid(format_args!(
+                    "the buffer is on GPU {}, and this rank uses GPU {ours}",
+                    at.ordinal
+                )));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Does what may take long: leases the buffer, connects, and exports.
+    pub(super) fn prepare(
+        &self,
+        entry: &mut Entry<'_>,
+        stream: Option<Stream<'_>>,
+        lane: Option<&Arc<Lane>>,
+    ) -> Result<()> {
+        if let Some(view) = &entry.view {
+            entry.lease =
+                Some(view.lease(!entry.what.sends, User::Transfer(entry.what), lane, &mut entry.behind)?);
+        }
+        if let Some(stream) = stream {
+            entry.behind.drain(..).try_for_each(|point| stream.follow(&point))?;
+        }
+        entry.reach = self.reach_of(entry.what.peer, entry.deadline)?;
+        let mappable = if entry.what.sends { entry.reach.device_read } else { entry.reach.device_write };
+        if let (Location::Device(allocation), Some(gpu)) = (&entry.bytes.location, &self.gpu)
+            && self.policy.may_lend(entry.bytes.len as u64)
+            && mappable.is_ok()
+        {
+            gpu.device.bind()?;
+            entry.lendable =
+                gpu.mappings.export(allocation, &self.shared).map(|export| entry.export = Some(export));
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Entry<'a> {
+    /// Takes one of cudarc's slices: on the call's CUDA stream, or else after what is queued on the slice's own.
+    fn borrow_slice(
+        &mut self,
+        home: Arc<CudaStream>,
+        len: usize,
+        stream: Option<Stream<'a>>,
+        borrow: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
+    ) -> Result<()> {
+        home.context().bind_to_thread()?;
+        let address = if let Some(Stream::Cuda(stream)) = stream {
+            let (address, event) = borrow(stream);
+            self._event = Some(event);
+            address
+        } else {
+            // SAFETY: the reference is used only by the guard, which is dropped at once, while `home` lives.
+            let (address, _) = borrow(unsafe { &*Arc::as_ptr(&home) });
+            self.behind.push(Queue::of(&home)?.mark()?);
+            address
+        };
+        self.bytes = Bytes {
+            address: address as usize,
+            len,
+            location: Location::Device(allocation_of(address, len, &home)?),
+        };
+        Ok(())
+    }
+}
+
+/// Fails if a receive buffer overlaps another buffer of the same call.
+pub(super) fn check_overlaps(entries: &[Entry<'_>]) -> Result<()> {
+    if entries.len() < 2 {
+        return Ok(());
+    }
+    let mut sorted = Scratch::<&Entry<'_>, _>::borrow(&SORTED);
+    sorted.extend(entries.iter().filter(|entry| entry.bytes.len > 0));
+    sorted.sort_unstable_by_key(|entry| entry.bytes.address);
+    let end = |entry: &Entry<'_>| entry.bytes.address + entry.bytes.len;
+    // Of the entries so far, the one that reaches farthest, and the receive that does.
+    let (mut any, mut receive) = (None::<&Entry<'_>>, None::<&Entry<'_>>);
+    for &entry in sorted.iter() {
+        if let Some(other) =
+            if entry.what.sends { receive } else { any }.filter(|other| end(other) > entry.bytes.address)
+        {
+            return Err(Error::invalid(format_args!("its buffer overlaps that of the {}", other.what))
+                .during(entry.what));
+        }
+        any = any.filter(|other| end(other) > end(entry)).or(Some(entry));
+        receive = if entry.what.sends { receive } else { Some(entry) };
+    }
+    Ok(())
+}

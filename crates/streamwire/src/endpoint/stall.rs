@@ -1,0 +1,111 @@
+//! What a call does when it cannot go on at once: it grows a pool, waits for room, or fails at a limit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use streamwire_proto::bell::Urgency;
+use streamwire_proto::route::Memory;
+
+use super::Endpoint;
+use super::progress::Guard;
+use super::state::State;
+use super::stock::{Limit, Stall};
+use crate::error::{Error, ErrorKind, Operation, Result};
+
+impl Endpoint {
+    /// Tries until `attempt` no longer stalls. `stalled` is when the call first met a limit.
+    ///
+    /// Waiting at a limit is safe for a call that is `alone`, with one message, while no request is open: whatever
+    /// is in the way was then started by calls that are complete, and needs nothing more of this thread.
+    pub(super) fn persist<T>(
+        &self,
+        what: Operation,
+        deadline: Option<Instant>,
+        alone: bool,
+        stalled: &mut Option<Instant>,
+        mut attempt: impl FnMut(&mut State) -> Result<T, Stall>,
+    ) -> Result<T> {
+        if let Some(result) = settled(attempt(&mut self.state.lock())) {
+            return result;
+        }
+        let (mut warned, mut nudged) = (false, None::<Instant>);
+        self.block_on(None, deadline, |state| {
+            let limit = loop {
+                match attempt(state) {
+                    Err(Stall::Grow(memory, len)) => match self.grow(state, memory, len) {
+                        Ok(()) => continue,
+                        // Memory comes back as staged messages are received.
+                        Err(_)
+                            if state.stock.has_staged()
+                                && stalled.is_none_or(|since| since.elapsed() < self.config.patience) =>
+                        {
+                            break Some(Limit::Staging);
+                        }
+                        Err(error) => return Some(Err(error)),
+                    },
+                    Err(Stall::Limit(limit)) => break Some(limit),
+                    Err(Stall::Peer) => break None,
+                    result => return settled(result),
+                }
+            };
+            let now = Instant::now();
+            if nudged.is_none_or(|at| now - at > Duration::from_millis(1)) {
+                // Peers empty their rings, and leave the slots of finished transfers, only in a pass.
+                nudged = Some(now);
+                let concerned =
+                    state.connected.iter().filter(|peer| limit.is_some() || what.peer == Some(peer.rank));
+                concerned
+                    .filter_map(|peer| peer.memory.as_ref())
+                    .for_each(|memory| memory.control().ring(Some(Urgency::Urgent)));
+            }
+            let describe =
+                || limit.map_or("the peer is not responding".into(), |limit| limit.describe(&self.config));
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Some(Err(Error::new(
+                    ErrorKind::Timeout,
+                    format_args!("timed out because {}", describe()),
+                )));
+            }
+            if limit.is_none() || now - *stalled.get_or_insert(now) < self.config.patience {
+                return None;
+            }
+            if !alone || self.open_requests.load(Ordering::Relaxed) > 0 {
+                return Some(Err(Error::new(ErrorKind::Limit, describe())));
+            }
+            if !std::mem::replace(&mut warned, true) {
+                eprintln!("streamwire: rank {}: {what} is waiting because {}", self.rank, describe());
+            }
+            None
+        })
+    }
+
+    fn grow(&self, state: &mut Guard<'_>, memory: Memory, len: u64) -> Result<()> {
+        let limit = self.config.staging_limit;
+        match self.gpu.as_ref().filter(|_| memory == Memory::Device) {
+            Some(gpu) => {
+                let len = state.stock.device.plan_growth(len, limit);
+                let arena = MutexGuard::unlocked(state, || {
+                    self.tidy();
+                    gpu.allocate(len as usize, &self.shared)
+                })?;
+                state.stock.device.add(Arc::new(arena), len);
+            }
+            None => {
+                let len = state.stock.host.plan_growth(len, limit);
+                state.stock.host.add(self.shared.file.extend(len)?, len);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The outcome of an attempt, unless it is worth repeating.
+fn settled<T>(attempt: Result<T, Stall>) -> Option<Result<T>> {
+    match attempt {
+        Ok(value) => Some(Ok(value)),
+        Err(Stall::Fail(error)) => Some(Err(error)),
+        Err(_) => None,
+    }
+}
