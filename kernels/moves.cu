@@ -278,8 +278,9 @@ __device__ void run(const Batch<N>& batch) {
   if (threadIdx.x == 32) conclude(launch, move, verdict, wary);
 }
 
-// A launch costs more with larger arguments, so a single call has a small batch of its own.
-extern "C" __global__ void __launch_bounds__(256, 4) sw_few_moves(const __grid_constant__ Batch<2> batch) { run(batch); }
+// A launch costs more with larger arguments, so single calls have small batches of their own.
+extern "C" __global__ void __launch_bounds__(256, 4) sw_one_move(const __grid_constant__ Batch<1> batch) { run(batch); }
+extern "C" __global__ void __launch_bounds__(256, 4) sw_two_moves(const __grid_constant__ Batch<2> batch) { run(batch); }
 extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_constant__ Batch<32> batch) { run(batch); }
 
 // One long copy, on the whole GPU. It never parks: the launch before it has done the waiting.

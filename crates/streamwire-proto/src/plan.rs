@@ -66,14 +66,14 @@ impl Plan {
     pub fn offer(own: Memory, len: u64, offer: Offer) -> Self {
         let mut plan = Self::between(own, offer.memory);
         match (offer.path, plan.worker) {
-            (Path::Direct, Worker::Cpu) => plan.cpu.extend([Raise(Ready, UP), Share(len)]),
+            (Path::Direct, Worker::Cpu) => plan.cpu.extend_from_slice(&[Raise(Ready, UP), Share(len)]),
             (Path::Direct, Worker::Gpu) => {
                 plan.announce.push(Raise(Ready, UP));
                 plan.finish.push(Wait(Done, UP));
             }
             _ => {
                 for (span, value) in spans(offer.memory, len, len) {
-                    plan.outbound().extend([copy(Buffer, Window, span), Raise(Ready, value)]);
+                    plan.outbound().extend_from_slice(&[copy(Buffer, Window, span), Raise(Ready, value)]);
                 }
             }
         }
@@ -85,8 +85,8 @@ impl Plan {
         let mut plan = Self::between(own, Memory::Shared);
         for (span, value) in chunks(len, len) {
             if plan.worker == Worker::Gpu {
-                plan.announce.extend([copy(Buffer, Bounce, span), Raise(Relay, value)]);
-                plan.cpu.extend([Wait(Relay, value), Transmit(Bounce, span, value)]);
+                plan.announce.extend_from_slice(&[copy(Buffer, Bounce, span), Raise(Relay, value)]);
+                plan.cpu.extend_from_slice(&[Wait(Relay, value), Transmit(Bounce, span, value)]);
             } else {
                 plan.cpu.push(Transmit(Buffer, span, value));
             }
@@ -105,23 +105,27 @@ impl Plan {
             };
             for (span, value) in chunks(len, len) {
                 let ready = if direct || offer.memory == Memory::Device { UP } else { value };
-                first.extend([Wait(Ready, ready), copy(Window, Bounce, span), Raise(Relay, value)]);
-                second.extend([Wait(Relay, value), copy(Bounce, Buffer, span)]);
+                first.extend_from_slice(&[
+                    Wait(Ready, ready),
+                    copy(Window, Bounce, span),
+                    Raise(Relay, value),
+                ]);
+                second.extend_from_slice(&[Wait(Relay, value), copy(Bounce, Buffer, span)]);
             }
             first.extend(direct.then_some(Raise(Done, UP)));
         } else if !direct {
             let steps = if plan.worker == Worker::Gpu { &mut plan.finish } else { &mut plan.cpu };
             for (span, value) in spans(offer.memory, len, len) {
-                steps.extend([Wait(Ready, value), copy(Window, Buffer, span)]);
+                steps.extend_from_slice(&[Wait(Ready, value), copy(Window, Buffer, span)]);
             }
         } else if plan.worker == Worker::Gpu {
-            plan.moves.extend([
+            plan.moves.extend_from_slice(&[
                 Wait(Ready, UP),
                 copy(Window, Buffer, Span { offset: 0, len }),
                 Raise(Done, UP),
             ]);
         } else {
-            plan.cpu.extend([Wait(Ready, UP), Share(len)]);
+            plan.cpu.extend_from_slice(&[Wait(Ready, UP), Share(len)]);
         }
         plan
     }
@@ -130,7 +134,7 @@ impl Plan {
     pub fn expect(landings: Landings) -> Self {
         let mut plan = Self::by(Worker::Gpu);
         plan.announce.extend((landings.path == Path::Direct).then_some(Raise(Ready, UP)));
-        plan.finish.extend([Wait(Done, UP), Deliver]);
+        plan.finish.extend_from_slice(&[Wait(Done, UP), Deliver]);
         plan
     }
 
@@ -139,7 +143,7 @@ impl Plan {
     pub fn expect_in_host_landing(len: u64, capacity: u64) -> Self {
         let mut plan = Self::by(Worker::Gpu);
         for (span, value) in chunks(len, capacity) {
-            plan.finish.extend([Wait(Done, value), copy(Bounce, Buffer, span)]);
+            plan.finish.extend_from_slice(&[Wait(Done, value), copy(Bounce, Buffer, span)]);
         }
         plan
     }
@@ -153,14 +157,14 @@ impl Plan {
         }
         if needs_bounce(own, target.memory()) {
             for (span, value) in chunks(len, len) {
-                plan.cpu.extend([copy(Buffer, Bounce, span), Raise(Relay, value)]);
-                plan.moves.extend([Wait(Relay, value), copy(Bounce, Window, span)]);
+                plan.cpu.extend_from_slice(&[copy(Buffer, Bounce, span), Raise(Relay, value)]);
+                plan.moves.extend_from_slice(&[Wait(Relay, value), copy(Bounce, Window, span)]);
             }
             plan.moves.push(last);
         } else {
             let steps = if target == Target::Buffer { &mut plan.moves } else { plan.outbound() };
             for (span, value) in spans(target.memory(), len, capacity) {
-                steps.extend([
+                steps.extend_from_slice(&[
                     copy(Buffer, Window, span),
                     if value == UP { last } else { Raise(Done, value) },
                 ]);

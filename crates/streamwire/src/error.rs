@@ -74,6 +74,8 @@ impl fmt::Display for Operation {
 }
 
 impl Error {
+    #[cold]
+    #[inline(never)]
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         Self(Arc::new(Details { kind, operation: None, cause: cause.to_string() }))
     }
@@ -83,6 +85,7 @@ impl Error {
     }
 
     /// Names the operation, unless the error names one already.
+    #[cold]
     pub(crate) fn during(mut self, operation: Operation) -> Self {
         if self.0.operation.is_none() {
             Arc::make_mut(&mut self.0).operation = Some(operation);

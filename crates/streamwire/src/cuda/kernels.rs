@@ -17,7 +17,6 @@ pub(crate) const PASSES_VERDICT: u32 = 16;
 
 /// The most moves in one launch.
 pub(crate) const MANY: usize = 32;
-const FEW: usize = 2;
 
 /// The bytes that a block copies in one pass, in a batch and in a bulk launch.
 pub(crate) const TILE: u64 = 256 * 4 * 16;
@@ -105,7 +104,8 @@ impl Mirror {
 
 /// The kernels, loaded on one GPU.
 pub(crate) struct Kernels {
-    few: sys::CUfunction,
+    one: sys::CUfunction,
+    two: sys::CUfunction,
     many: sys::CUfunction,
     bulk: sys::CUfunction,
     /// The GPU can set a kernel up while the one ahead of it is ending.
@@ -136,7 +136,8 @@ impl Kernels {
                 .map(|()| function)
         };
         Ok(Self {
-            few: find(c"sw_few_moves")?,
+            one: find(c"sw_one_move")?,
+            two: find(c"sw_two_moves")?,
             many: find(c"sw_many_moves")?,
             bulk: find(c"sw_bulk_move")?,
             overlaps,
@@ -155,7 +156,8 @@ impl Kernels {
         // SAFETY: the caller vouches for the addresses, and each batch has the size that its kernel takes.
         unsafe {
             match moves.len() {
-                ..=FEW => self.launch::<FEW>(self.few, 256, stream, launch, moves),
+                1 => self.launch::<1>(self.one, 256, stream, launch, moves),
+                2 => self.launch::<2>(self.two, 256, stream, launch, moves),
                 _ => self.launch::<MANY>(self.many, 256, stream, launch, moves),
             }
         }

@@ -154,7 +154,7 @@ impl Mappings {
         tables.forget_unmapped();
     }
 
-    /// Exports an allocation, or says why its bytes have to be staged. The context must be current.
+    /// Exports an allocation, or says why its bytes have to be staged.
     pub fn export(&self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>, Reason> {
         if !allocation.exportable {
             return Err(Reason::NotExportable);
@@ -165,6 +165,7 @@ impl Mappings {
             export.last_use.store(tables.clock, Ordering::Relaxed);
             return Ok(Arc::clone(export));
         }
+        self.device.bind().map_err(|_| Reason::NotExportable)?;
         tables.withdraw_freed();
         if !tables.make_room(if allocation.ours { 0 } else { allocation.len }, self.limit) {
             return Err(Reason::MappingLimit);

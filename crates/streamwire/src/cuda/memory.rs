@@ -117,9 +117,13 @@ pub(crate) struct Pin {
 }
 
 impl Pin {
+    pub fn is_set(&self) -> bool {
+        self.owner.get().is_some()
+    }
+
     /// A CUDA context must be current.
     pub fn ensure(&self, address: usize, len: usize) -> Result<()> {
-        if self.owner.get().is_some() {
+        if self.is_set() {
             return Ok(());
         }
         let _pinning = self.pinning.lock();

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use streamwire_proto::board::ENTRIES;
 use streamwire_proto::key::Key;
-use streamwire_proto::route::Memory;
+
 use streamwire_proto::schedule::{Form, Order};
 
 use super::Endpoint;
@@ -20,7 +20,6 @@ use crate::buffer::argument::Argument;
 use crate::error::{Operation, Result};
 use crate::scratch::{Scratch, spare};
 use crate::stream::Stream;
-use crate::stream::lane::Lane;
 
 /// What the messages of one call have in common.
 #[derive(Clone, Copy)]
@@ -132,15 +131,10 @@ impl Endpoint {
             entry.alone = alone;
             self.prepare(entry, call.stream, target.lane()).map_err(|error| error.during(entry.what))?;
         }
-        if let Some(gpu) =
-            self.gpu.as_ref().filter(|_| entries.iter().any(|entry| entry.local().memory == Memory::Device))
-        {
-            gpu.device.bind()?;
-        }
 
         let mut turn = target.turn();
         for entry in entries.iter_mut() {
-            entry.behind.extend(target.lane().map(Lane::next));
+            target.lane().inspect(|lane| entry.behind.push(lane.next()));
         }
         if let Some(failure) =
             entries.iter().flat_map(|entry| &entry.behind).find_map(|point| point.failure())
@@ -185,7 +179,7 @@ impl Endpoint {
             if state.ops.len() >= ENTRIES {
                 return Err(Stall::Limit(Limit::Operations));
             }
-            state.land_flights(self);
+            state.land_many_flights(self);
             let posted = match entry.what.peer.filter(|_| entry.what.sends) {
                 Some(rank) => state.try_send(self, entry, rank)?,
                 None => state.try_recv(self, entry)?,

@@ -185,7 +185,7 @@ impl Endpoint {
             entry.lease =
                 Some(view.lease(!entry.what.sends, User::Transfer(entry.what), lane, &mut entry.behind)?);
         }
-        if let Some(stream) = stream {
+        if let Some(stream) = stream.filter(|_| !entry.behind.is_empty()) {
             entry.behind.drain(..).try_for_each(|point| stream.follow(&point))?;
         }
         entry.reach = self.reach_of(entry.what.peer, entry.deadline)?;
@@ -194,7 +194,6 @@ impl Endpoint {
             && self.policy.may_lend(entry.bytes.len as u64)
             && mappable.is_ok()
         {
-            gpu.device.bind()?;
             entry.lendable =
                 gpu.mappings.export(allocation, &self.shared).map(|export| entry.export = Some(export));
         }

@@ -24,6 +24,8 @@ use crate::stream::lane::{Lane, Point};
 /// A process's sockets may close before its GPU work has stopped. This long after, it has.
 const AFTERLIFE: Duration = Duration::from_millis(200);
 
+const LANDING_BATCH: usize = 16;
+
 /// A kit whose operation is over here, but which the other end may still use.
 struct Lingering {
     kit: Kit,
@@ -69,6 +71,8 @@ pub(super) struct State {
     /// The operations with CPU steps to run, a failure to wind up, or a task to wake.
     pub active: Vec<OpId>,
     pub flights: Vec<Flights>,
+    /// Flights added since the last landing.
+    launched: usize,
     pub unexpected: Unexpected<Message>,
     /// Messages from sockets, on their way to matching.
     pub arrivals: VecDeque<Message>,
@@ -170,6 +174,7 @@ impl State {
                     self.flights.len() - 1
                 },
             );
+        self.launched += 1;
         // Threads that share a side stream may come here out of order.
         let queue = &mut self.flights[index].queue;
         queue.insert(
@@ -185,9 +190,17 @@ impl State {
         self.flights.iter().any(|flights| !flights.queue.is_empty())
     }
 
+    /// For calls that keep coming: landing costs less in batches, whose code and clock are in the cache.
+    pub fn land_many_flights(&mut self, endpoint: &Endpoint) {
+        if self.launched >= LANDING_BATCH {
+            self.land_flights(endpoint);
+        }
+    }
+
     /// Takes note of the submissions that have finished. Says whether there were any.
     pub fn land_flights(&mut self, endpoint: &Endpoint) -> bool {
         let mut any = false;
+        self.launched = 0;
         for index in 0..self.flights.len() {
             let Flights { lane, queue } = &self.flights[index];
             let now = if queue.is_empty() { continue } else { lane.now() };

@@ -1,5 +1,6 @@
 //! Queues the GPU steps of matched operations, and a CPU stream's wait for them.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -8,7 +9,7 @@ use streamwire_proto::plan::{Plan, Worker};
 use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{self, Form, Order, Phase};
 use streamwire_proto::slot::{Flag, Window};
-use streamwire_proto::step::{Place, Signal, Step};
+use streamwire_proto::step::{Place, Signal, Step, Steps};
 
 use super::Endpoint;
 use super::handle::Errand;
@@ -101,8 +102,8 @@ pub(super) struct Work {
 /// The parts of the bindings that take CUDA calls.
 #[derive(Default)]
 struct Unbound {
-    pins: SmallVec<[Arc<Segment>; 3]>,
-    peer: Option<Arc<Peer>>,
+    pins: Vec<Arc<Segment>>,
+    peer: Option<u32>,
     window: Option<Window>,
     /// The peer's mirrors, the slot, and whether to use its `ready` too.
     mirror: Option<(Window, u32, bool)>,
@@ -152,9 +153,11 @@ impl Endpoint {
         if transfer.plan.gpu_steps().next().is_none() {
             return (bindings, unbound);
         }
-        unbound.pins.extend(host_landing.map(|block| Arc::clone(&block.memory)));
+        let mut pin =
+            |segment: &Arc<Segment>| unbound.pins.extend((!segment.is_pinned()).then(|| Arc::clone(segment)));
+        host_landing.inspect(|block| pin(&block.memory));
         if let Location::Shared(segment) = &op.bytes.location {
-            unbound.pins.push(Arc::clone(segment));
+            pin(segment);
         }
 
         if let Some(Visit::Shared(memory, index)) = &transfer.visit {
@@ -165,14 +168,14 @@ impl Endpoint {
             let ready = terms.mirrors_ready && (by_kernel || !transfer.direct);
             bindings.lease = if ready && by_kernel { TAKES_LEASE } else { 0 };
             let mirrors = memory.control().mirrors.get().filter(|_| self.polls_with(transfer.peer.as_ref()));
-            (unbound.peer, unbound.mirror) =
-                (transfer.peer.clone(), mirrors.map(|table| (table, *index, ready)));
-            unbound.pins.push(Arc::clone(&memory.slots));
+            pin(&memory.slots);
             match &transfer.window {
-                Spot::Mapped(_, segment) => unbound.pins.push(Arc::clone(segment)),
+                Spot::Mapped(_, segment) => pin(segment),
                 Spot::Exported(window) => unbound.window = Some(*window),
                 _ => {}
             }
+            unbound.peer = transfer.peer.as_ref().map(|peer| peer.rank);
+            unbound.mirror = mirrors.map(|table| (table, *index, ready));
         } else if let (Some(slot), Some(mirror)) = (transfer.own_slot(shared), own_mirror) {
             let terms = slot.terms();
             // A CPU that delivers raises no mirror.
@@ -209,7 +212,9 @@ impl Endpoint {
         if let Some(gpu) = self.gpu.as_ref().filter(|_| works.iter().any(|work| work.plan.is_some())) {
             let phases = [(starts, Phase::Announce), (starts, Phase::Move), (waits, Phase::Finish)];
             let phases = phases.into_iter().filter_map(|(wanted, phase)| wanted.then_some(phase));
-            match self.queue_steps(gpu, form, target, held, works, phases) {
+            // A CUDA stream's context is current already.
+            let bound = if form.order == Order::CudaStream { Ok(()) } else { gpu.device.bind() };
+            match bound.and_then(|()| self.queue_steps(gpu, form, target, held, works, phases)) {
                 Ok(point) => end = point.or(end),
                 Err(cause) => error = Some(cause),
             }
@@ -220,7 +225,9 @@ impl Endpoint {
             state.commit(self, work, end.as_ref(), waits, error.clone());
         }
         if form.order != Order::Host {
-            state.tend(self);
+            if !state.doomed.is_empty() {
+                state.tend(self);
+            }
             for work in works {
                 let op = state.op(work.id);
                 work.error = op.failed.as_ref().map(|failed| failed.report());
@@ -243,9 +250,8 @@ impl Endpoint {
         works: &mut [Work],
         phases: impl Iterator<Item = Phase>,
     ) -> Result<Option<Point>> {
-        gpu.device.bind()?;
         for work in works.iter_mut() {
-            if let Err(error) = work.bind(gpu) {
+            if let Err(error) = work.bind(self, gpu) {
                 (work.plan, work.error) = (None, Some(error));
             }
         }
@@ -279,13 +285,13 @@ impl Endpoint {
 }
 
 impl Work {
-    fn bind(&mut self, gpu: &Gpu) -> Result<()> {
-        let Unbound { pins, peer, window, mirror } = std::mem::take(&mut self.unbound);
+    fn bind(&mut self, endpoint: &Endpoint, gpu: &Gpu) -> Result<()> {
+        let Unbound { pins, peer, window, mirror } = take(&mut self.unbound);
         pins.iter().try_for_each(|segment| segment.pin())?;
-        let Some(peer) = peer else { return Ok(()) };
+        let Some(peer) = peer.and_then(|rank| endpoint.peer(rank)) else { return Ok(()) };
         let mut import = |window| {
-            let (address, import) = gpu.mappings.import(&peer, window)?;
-            self.imports.extend(import);
+            let (address, import) = gpu.mappings.import(peer, window)?;
+            import.into_iter().for_each(|import| self.imports.push(import));
             Ok::<_, Error>(address)
         };
         if let Some(window) = window {
@@ -308,6 +314,9 @@ impl Work {
     ) -> Result<()> {
         let Some(plan) = &self.plan else { return Ok(()) };
         let steps = form.steps(phase, plan);
+        if steps.is_empty() && self.moved.is_none() {
+            return Ok(());
+        }
         match (form.queue(phase, plan.worker), caller) {
             (schedule::Queue::Caller, Some(caller)) => {
                 if let Some(moved) = self.moved.as_ref().filter(|_| phase == Phase::Finish) {
@@ -356,8 +365,18 @@ impl State {
                 !transfer.plan.finish.is_empty() && (!form.blocking || form.order == Order::Host);
             if form.order == Order::CudaStream || transfer.plan.gpu_steps().next().is_some() {
                 let (bindings, unbound) = endpoint.bind(op, &transfer);
-                let (plan, behind) = (Some(transfer.plan.clone()), op.behind.clone());
-                works.push(Work { id, plan, bindings, unbound, behind, ..Work::default() });
+                let Plan { worker, announce, moves, finish, .. } = &mut transfer.plan;
+                let finish = if transfer.finish_due { Steps::new() } else { take(finish) };
+                let plan = Plan {
+                    worker: *worker,
+                    announce: take(announce),
+                    moves: take(moves),
+                    finish,
+                    cpu: Steps::new(),
+                };
+                let aside = form.order != Order::CudaStream || !plan.moves.is_empty();
+                let behind = if aside { op.behind.clone() } else { Dependencies::new() };
+                works.push(Work { id, plan: Some(plan), bindings, unbound, behind, ..Work::default() });
             }
             let has_cpu_steps = transfer.has_cpu_steps();
             op.transfer = Some(transfer);
@@ -384,7 +403,7 @@ impl State {
         let mut work = Work { id, ..Work::default() };
         let Some(transfer) = op.transfer.as_mut().filter(|_| op.failed.is_none()) else { return work };
         let mut plan = Plan { worker: transfer.plan.worker, ..Plan::default() };
-        if std::mem::take(&mut transfer.finish_due) {
+        if take(&mut transfer.finish_due) {
             let kernels = endpoint.gpu.as_ref().is_some_and(Gpu::has_kernels);
             plan.finish = match (op.status, &transfer.kit.host) {
                 (Some(status), Some(landing)) if transfer.role == Role::Expect && !kernels && !op.doomed => {
@@ -413,7 +432,9 @@ impl State {
         op.submitting = false;
         if let (Some(transfer), Some(_)) = (&mut op.transfer, &work.plan) {
             transfer.bindings = work.bindings;
-            transfer.imports.append(&mut work.imports);
+            if !work.imports.is_empty() {
+                transfer.imports = take(&mut work.imports);
+            }
             transfer.moved = work.moved.take();
         }
         if let (Some(lease), Some(end)) =
@@ -422,10 +443,14 @@ impl State {
             lease.settle(end.clone(), None);
         }
         let on_gpu = end.filter(|_| op.form.order == Order::CudaStream && work.plan.is_some());
-        work.sides.iter().chain(on_gpu).for_each(|point| self.add_flight(id, point));
+        let only_flies = on_gpu.is_some() && op.failed.is_none() && !op.active;
+        work.sides.iter().for_each(|point| self.add_flight(id, point));
+        on_gpu.inspect(|point| self.add_flight(id, point));
         if let Some(error) = work.error.take().or(error) {
             self.doom(id, error, None);
         }
-        self.advance(endpoint, id, false);
+        if !only_flies {
+            self.advance(endpoint, id, false);
+        }
     }
 }

@@ -112,6 +112,10 @@ impl Segment {
         self.owner.as_ref().is_some_and(|owner| Arc::ptr_eq(owner, file))
     }
 
+    pub fn is_pinned(&self) -> bool {
+        self.pin.is_set()
+    }
+
     /// Lets GPUs reach it. A CUDA context must be current.
     pub fn pin(&self) -> Result<()> {
         self.pin.ensure(self.address, self.len as usize)
