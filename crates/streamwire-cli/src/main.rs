@@ -1,10 +1,15 @@
 //! The `streamwire` command.
 
+mod bench;
+mod output;
 mod run;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Communication as a GPU stream operation.
 #[derive(Parser)]
@@ -18,10 +23,18 @@ struct Cli {
 enum Command {
     /// Run a program as several ranks on this host
     Run(run::Run),
+    /// Measure transfers or a whole solver, and check the data that they move
+    #[command(subcommand)]
+    Bench(bench::Bench),
 }
 
 fn main() -> ExitCode {
-    match Cli::parse().command {
-        Command::Run(run) => run.execute(),
-    }
+    let outcome = match Cli::parse().command {
+        Command::Run(run) => Ok(run.execute()),
+        Command::Bench(bench) => bench.execute(),
+    };
+    outcome.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "streamwire: {error}");
+        ExitCode::FAILURE
+    })
 }
