@@ -1,6 +1,7 @@
 //! The `streamwire` command.
 
 mod bench;
+mod info;
 mod output;
 mod run;
 
@@ -26,12 +27,15 @@ enum Command {
     /// Measure transfers or a whole solver, and check the data that they move
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Show what was found, what is missing, and the path that each kind of transfer would take
+    Info(info::Info),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(run) => Ok(run.execute()),
         Command::Bench(bench) => bench.execute(),
+        Command::Info(info) => info.execute().map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "streamwire: {error}");
