@@ -128,3 +128,58 @@ pub fn parse_size(text: &str) -> std::result::Result<usize, String> {
         .map(|bytes| bytes as usize)
         .map_err(|expected| format!("expected {expected}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use streamwire::{Config, Device};
+
+    use super::*;
+
+    /// Swaps its data with its peer's, until it stops delivering.
+    struct Swap<'a> {
+        pair: Pair<'a>,
+        deliveries: usize,
+        outgoing: [u8; 16],
+        incoming: [u8; 16],
+    }
+
+    impl Trial for Swap<'_> {
+        fn fill(&mut self, pattern: Pattern) -> Result<()> {
+            pattern.fill(&mut self.outgoing);
+            Ok(())
+        }
+
+        fn batch(&mut self) -> Result<Batch> {
+            let (Pair { comm, peer, .. }, mut arrived) = (self.pair, [0; 16]);
+            let path = comm.exchange([(&self.outgoing, peer, DATA)], [(&mut arrived, peer, DATA)])?[0].path;
+            if self.deliveries > 0 {
+                (self.incoming, self.deliveries) = (arrived, self.deliveries - 1);
+            }
+            Ok(Batch { queued: None, path })
+        }
+
+        fn check(&self, pattern: Pattern, _: u32) -> Result<()> {
+            pattern.check(&self.incoming, 0)
+        }
+    }
+
+    /// Whether each of four ranks gets a timing, when the last takes only `deliveries` messages.
+    fn timed(deliveries: usize) -> Result<Vec<bool>> {
+        let mut config = Config::default();
+        config.device = Device::None;
+        streamwire::threads(4, &config, |comm| {
+            let (pair, deliveries) = (Pair::of(comm), if comm.rank() == 3 { deliveries } else { usize::MAX });
+            let mut trial = Swap { pair, deliveries, outgoing: [0; 16], incoming: [0; 16] };
+            Ok(pair.measure(0, 16, &mut trial)?.is_some())
+        })
+    }
+
+    #[test]
+    fn data_that_is_missing_or_left_from_the_warm_up_fails_the_run() {
+        assert_eq!(timed(1 + BATCHES).unwrap(), [true, false, false, false]);
+        for deliveries in [0, 1] {
+            let error = timed(deliveries).unwrap_err().to_string();
+            assert!(error.contains("16 B messages from rank 2 to rank 3: wrong data"), "{error}");
+        }
+    }
+}

@@ -7,6 +7,8 @@ mod field;
 mod gpu;
 mod grid;
 mod solver;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::{self, Display};
 use std::time::{Duration, Instant};

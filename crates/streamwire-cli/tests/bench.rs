@@ -1,0 +1,252 @@
+//! `streamwire bench`, `streamwire info` and the example, on host memory.
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_streamwire");
+
+/// Runs a command line that may begin with variables, and in which `@` is the program. GPUs are hidden from it, so
+/// the tests mean the same on every machine.
+fn streamwire(line: &str) -> Output {
+    let mut command = Command::new(PROGRAM);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("STREAMWIRE_"))
+    {
+        command.env_remove(name);
+    }
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    for word in line.split_whitespace() {
+        match word.split_once('=') {
+            Some((name, value)) => command.env(name, value),
+            None => command.arg(if word == "@" { PROGRAM } else { word }),
+        };
+    }
+    command.output().unwrap()
+}
+
+fn text(line: &str) -> String {
+    let output = streamwire(line);
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn document(line: &str) -> Value {
+    serde_json::from_str(&text(&format!("{line} --json"))).unwrap()
+}
+
+fn column(rows: &Value, key: &str) -> Value {
+    rows.as_array().unwrap().iter().map(|row| row[key].clone()).collect()
+}
+
+fn all_positive(rows: &Value, key: &str) -> bool {
+    rows.as_array().unwrap().iter().all(|row| row[key].as_f64().unwrap() > 0.0)
+}
+
+fn finding<'a>(info: &'a Value, name: &str) -> &'a Value {
+    info["findings"].as_array().unwrap().iter().find(|finding| finding["name"] == name).unwrap()
+}
+
+#[test]
+fn latency_reports_its_conditions_and_each_size() {
+    let report = document("bench latency --sizes 0,16,100001 --rounds 10 --engine no-sm");
+    assert_eq!(report["benchmark"], "latency");
+    assert_eq!((&report["ranks"], &report["memory"]), (&json!(2), &json!("host")));
+    assert_eq!((&report["link"], &report["allocator"]), (&json!("shared memory"), &json!("plain")));
+    assert_eq!(report["settings"]["engine"], "no-sm");
+    assert_eq!(report["settings"]["timeout"], "60 s");
+    assert_eq!(column(&report["results"], "bytes"), json!([0, 16, 100001]));
+    assert_eq!(report["results"][1]["path"], "inline");
+    assert!(
+        all_positive(&report["results"], "hop_us") && all_positive(&report["results"], "host_us_per_round")
+    );
+}
+
+#[test]
+fn latency_has_fewer_rounds_above_one_mebibyte() {
+    assert_eq!(column(&document("bench latency --sizes 16,1025K")["results"], "rounds"), json!([2000, 4]));
+}
+
+#[test]
+fn the_users_settings_decide_the_path_and_the_timeout() {
+    let line = "STREAMWIRE_SINGLE_COPY=off STREAMWIRE_TIMEOUT=none bench latency --memory host --sizes 1M --rounds 2";
+    let plain = document(line);
+    assert_eq!(
+        (&plain["settings"]["timeout"], &plain["settings"]["device"]),
+        (&json!("none"), &json!("none"))
+    );
+    assert_eq!(plain["results"][0]["path"], "staged");
+    assert!(plain["results"][0]["reason"].as_str().unwrap().contains("single_copy"));
+    assert_eq!(document(&format!("{line} --allocator alloc"))["results"][0]["path"], "direct");
+}
+
+#[test]
+fn every_pair_benchmark_runs_in_every_arrangement() {
+    for benchmark in ["latency", "bandwidth", "rate"] {
+        for (how, ranks, link) in [
+            ("-n 4", 4, "shared memory"),
+            ("--allocator alloc", 2, "shared memory"),
+            ("--threads -n 4", 4, "same process"),
+            ("STREAMWIRE_LINK=socket", 2, "Unix socket"),
+        ] {
+            let report = document(&format!("bench {benchmark} {how} --sizes 1,33K --rounds 2"));
+            assert_eq!(
+                (&report["ranks"], &report["link"]),
+                (&json!(ranks), &json!(link)),
+                "{benchmark} {how}"
+            );
+            assert_eq!(column(&report["results"], "bytes"), json!([1, 33 << 10]));
+        }
+    }
+}
+
+#[test]
+fn windows_report_both_rates() {
+    for benchmark in ["bandwidth", "rate"] {
+        let results = &document(&format!("bench {benchmark} --sizes 1000 --window 5 --rounds 3"))["results"];
+        assert_eq!((&results[0]["window"], &results[0]["rounds"]), (&json!(5), &json!(3)));
+        let [bytes, messages] = ["gb_per_s", "messages_per_s"].map(|key| results[0][key].as_f64().unwrap());
+        assert!((bytes * 1e9 / messages - 1000.0).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn jacobi_gives_the_same_bits_however_it_is_run() {
+    let run = |how: &str| document(&format!("bench jacobi --size 13x11x14 --iterations 15 {how}"));
+    let alone = run("-n 1");
+    assert_eq!((&alone["exact"], &alone["halos"]), (&json!(true), &json!([])));
+    for (how, grid) in [
+        ("-n 2", [1, 1, 2]),
+        ("-n 3", [1, 1, 3]),
+        ("-n 4", [2, 1, 2]),
+        ("-n 8", [2, 2, 2]),
+        ("-n 4 --host-sync", [2, 1, 2]),
+        ("-n 8 --threads", [2, 2, 2]),
+        ("-n 4 STREAMWIRE_LINK=socket", [2, 1, 2]),
+        ("-n 4 STREAMWIRE_PROGRESS=strict", [2, 1, 2]),
+        ("-n 8 STREAMWIRE_EAGER_LIMIT=0", [2, 2, 2]),
+    ] {
+        let report = run(how);
+        assert_eq!((&report["grid"], &report["checksum"]), (&json!(grid), &alone["checksum"]), "{how}");
+        assert_eq!(report["host_sync"], how.contains("--host-sync"));
+        assert_eq!(
+            report["halos"].as_array().unwrap().len(),
+            grid.iter().filter(|&&ranks| ranks > 1).count()
+        );
+    }
+    assert_ne!(document("bench jacobi --size 13x11x14 --iterations 16")["checksum"], alone["checksum"]);
+}
+
+#[test]
+fn inside_a_job_a_benchmark_is_one_of_its_ranks() {
+    assert_eq!(document("run -n 3 -- @ bench jacobi --size 6 --iterations 2")["ranks"], 3);
+}
+
+#[test]
+fn people_get_tables() {
+    for (line, expected) in [
+        ("bench latency --sizes 16 --rounds 2", "µs/hop"),
+        ("bench bandwidth --sizes 64K --rounds 2", "64 KiB"),
+        ("bench rate --rounds 2", "messages/s"),
+        ("bench jacobi --size 8 --iterations 2", "every bit matches"),
+        ("STREAMWIRE_SINGLE_COPY=off info", "] single_copy is off"),
+    ] {
+        let text = text(line);
+        assert!(text.contains(expected), "{line}: {text}");
+    }
+}
+
+#[test]
+fn bad_input_is_refused_once_and_by_name() {
+    for (line, cause) in [
+        ("bench jacobi -n 0", "1..=1024"),
+        ("bench latency -n 1", "even number of ranks, not 1"),
+        ("bench rate -n 3", "even number of ranks, not 3"),
+        ("bench jacobi -n 9 --size 2", "no grid of 9 ranks"),
+        ("bench jacobi --size 0", "one side or three"),
+        ("bench jacobi --size 4x4", "one side or three"),
+        ("bench jacobi --size 99999999999999999999", "one side or three"),
+        ("bench jacobi --size 65536", "GiB of host memory"),
+        ("bench jacobi --iterations 0", "invalid value '0'"),
+        ("bench latency --sizes 1000T", "GiB of host memory"),
+        ("bench bandwidth --sizes 8000T --window 1024", "GiB of host memory"),
+        ("bench latency --sizes 16,big", "a size such as"),
+        ("bench rate --window 0", "1..=1024"),
+        ("bench latency --engine warp", "one of auto, kernels, no-sm"),
+        ("bench latency --memory cuda", "--memory cuda needs a GPU"),
+        ("bench jacobi --memory cuda --threads", "--memory cuda needs a GPU"),
+        ("STREAMWIRE_DEVICE=none bench rate --memory cuda", "STREAMWIRE_DEVICE is none"),
+        ("bench latency --allocator pool", "pool is GPU memory"),
+        ("bench latency --threads --mps", "cannot be used with"),
+        ("STREAMWIRE_EAGER_LIMIT=lots bench latency", "STREAMWIRE_EAGER_LIMIT must be"),
+        ("STREAMWIRE_ENGINE=warp info --json", "STREAMWIRE_ENGINE must be"),
+        ("run -n 3 -- @ bench latency", "even number of ranks, not 3"),
+        ("run -n 1 -- @ bench jacobi -n 2", "-n is 2, but"),
+        ("run -n 1 -- @ bench jacobi --threads", "do not apply inside a job"),
+    ] {
+        let output = streamwire(line);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            matches!(output.status.code(), Some(1 | 2)) && output.stdout.is_empty(),
+            "{line}: {output:?}"
+        );
+        assert_eq!(stderr.matches(cause).count(), 1, "{line}: {stderr}");
+    }
+}
+
+#[test]
+fn info_reports_findings_settings_and_paths() {
+    let info = document("STREAMWIRE_SINGLE_COPY=off info");
+    assert_eq!(info["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(info["protocol_version"], streamwire::PROTOCOL_VERSION);
+    assert_eq!(column(&info["findings"], "name"), json!(["driver", "gpu", "mps-control", "single-copy"]));
+    assert_eq!((&finding(&info, "gpu")["found"], &info["gpus"]), (&json!(false), &json!([])));
+    assert_eq!(finding(&info, "single-copy")["detail"], "STREAMWIRE_SINGLE_COPY is off");
+    assert_eq!(info["settings"]["single_copy"], "off");
+
+    let routes = info["transfers"]["routes"].as_array().unwrap();
+    let path = |kind: &str, bytes: usize| {
+        let route = routes
+            .iter()
+            .find(|route| route["from"] == kind && route["to"] == kind && route["bytes"] == bytes);
+        route.unwrap()["send_first"]["path"].clone()
+    };
+    assert_eq!(
+        [path("host", 16), path("host", 16 << 20), path("alloc host", 16 << 20)],
+        ["inline", "staged", "direct"]
+    );
+    assert_eq!(document("STREAMWIRE_LINK=socket info")["transfers"]["link"], "Unix socket");
+}
+
+#[test]
+fn info_still_answers_where_no_job_can_start() {
+    let info = document("PATH=/nonexistent info --mps");
+    assert_eq!((&finding(&info, "mps-control")["found"], &info["transfers"]), (&json!(false), &Value::Null));
+    assert!(finding(&info, "job")["detail"].as_str().unwrap().contains("nvidia-cuda-mps-control"));
+}
+
+#[test]
+fn the_ring_example_gathers_at_every_rank() {
+    let example = Path::new(PROGRAM).with_file_name("examples/ring");
+    // `cargo test` builds the examples, unless it is told to run only some targets.
+    if !example.exists() {
+        let profile = example.ancestors().nth(2).and_then(Path::file_name).filter(|&name| name != "debug");
+        let mut build = Command::new(env!("CARGO"));
+        build.args(["build", "--example", "ring", "--profile"]).arg(profile.unwrap_or("dev".as_ref()));
+        assert!(build.status().unwrap().success());
+    }
+    let mut launcher = Command::new(PROGRAM);
+    let output = launcher
+        .args(["run", "-n", "3", "--"])
+        .arg(example)
+        .env("STREAMWIRE_DEVICE", "none")
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let mut lines: Vec<_> = str::from_utf8(&output.stdout).unwrap().lines().collect();
+    lines.sort();
+    assert_eq!(
+        lines,
+        [0, 1, 2].map(|rank| format!("rank {rank} of 3 gathered 30000 values on a CPU stream"))
+    );
+}
