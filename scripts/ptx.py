@@ -16,6 +16,7 @@ TARGETS = [
     ("kernels/moves.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/bench.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
+    ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
 ]
 
 

@@ -1,0 +1,174 @@
+//! Every kind of device memory, and the mappings that peers hold of it.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, result, sys};
+use streamwire::Reason;
+
+use crate::kit::*;
+
+const MAPPING_LIMIT: usize = 32 << 20;
+const BLOCK: usize = 4 << 20;
+
+pub fn cases() -> Vec<Case> {
+    let limited = |config: &mut streamwire::Config| config.mapping_limit = MAPPING_LIMIT as u64;
+    vec![
+        case!(cudarc_slices_and_views).gpu().data_path(),
+        case!(managed_memory).gpu().data_path(),
+        case!(virtual_memory).gpu().data_path(),
+        case!(a_reused_address_gives_fresh_data).gpu(),
+        case!(freed_memory_stays_within_mapping_limit).gpu().configure(limited).needs(|setup| !setup.no_sm()),
+        case!(past_mapping_limit_messages_are_staged)
+            .gpu()
+            .configure(|config| config.mapping_limit = 1 << 20)
+            .needs(|setup| !setup.no_sm() && !setup.threads()),
+        case!(a_stream_of_another_context_is_refused).gpu().needs(|setup| setup.threads()),
+    ]
+}
+
+fn cudarc_slices_and_views(rank: &Rank) -> Outcome {
+    let (stream, peer) = (&rank.gpu().stream, rank.peer());
+    for len in [INLINE, LONG] {
+        rank.trying(len);
+        let (data, theirs) =
+            (stream.clone_htod(&pattern(len, rank.rank() as u32))?, pattern(len, peer as u32));
+        let (mut whole, mut parts) = (stream.alloc_zeros::<u8>(len)?, stream.alloc_zeros::<u8>(len)?);
+        stream.synchronize()?;
+        rank.side.meet()?;
+        rank.on(stream).exchange([(&data, peer, 0)], [(&mut whole, peer, 0)])?;
+        rank.on(stream).exchange([(&data.slice(..7), peer, 1)], [(&mut parts.slice_mut(..7), peer, 1)])?;
+        rank.exchange([(&data.slice(7..), peer, 2)], [(&mut parts.slice_mut(7..), peer, 2)])?;
+        rank.drain(Order::Cuda)?;
+        rank.side.meet()?;
+        assert_same(&stream.clone_dtoh(&whole)?, &theirs);
+        assert_same(&stream.clone_dtoh(&parts)?, &theirs);
+        assert_fails(rank.on(&rank.cpu).send(&data, peer, 3), &[ErrorKind::Invalid], "Buffer");
+        rank.side.meet()?;
+    }
+    Ok(())
+}
+
+/// Sends and receives through `LONG` bytes of device memory at `address`, which nothing uses afterwards.
+fn use_foreign_memory(rank: &Rank, address: u64) -> Outcome {
+    // SAFETY: the callers keep that many bytes mapped until this returns, and every transfer is waited for.
+    let buffer = unsafe { Buffer::from_raw(address as *mut u8, LONG) }?;
+    assert_eq!(buffer.memory(), Memory::Device);
+    let trips = [(INLINE, true), (EAGER, false), (LONG, true), (LONG, false)];
+    for (tag, (len, send_first)) in (0..).zip(trips) {
+        rank.trying((len, send_first));
+        let part = buffer.slice(..len)?;
+        part.copy_from(&if rank.leads() { pattern(len, tag) } else { vec![BLANK; len] })?;
+        rank.side.meet()?;
+        rank.transfer(rank.usual_end(), &part, tag, send_first)?;
+        rank.side.meet()?;
+        assert_holds(&part, tag)?;
+    }
+    rank.side.meet()
+}
+
+fn managed_memory(rank: &Rank) -> Outcome {
+    // SAFETY: the rank's context is current.
+    let address = unsafe { result::malloc_managed(LONG, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) }?;
+    use_foreign_memory(rank, address)?;
+    // SAFETY: nothing uses it any more.
+    Ok(unsafe { result::free_sync(address) }?)
+}
+
+fn virtual_memory(rank: &Rank) -> Outcome {
+    let (mut len, mut handle, mut address) = (0, 0, 0);
+    // SAFETY: these plain structures may be zero, the pointers are to locals, and the range that is mapped is the
+    // one that was reserved.
+    unsafe {
+        let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        properties.location.id = rank.gpu().context.ordinal() as i32;
+        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        sys::cuMemGetAllocationGranularity(&mut len, &properties, minimum).result()?;
+        len = LONG.next_multiple_of(len);
+        sys::cuMemCreate(&mut handle, len, &properties, 0).result()?;
+        sys::cuMemAddressReserve(&mut address, len, 0, 0, 0).result()?;
+        sys::cuMemMap(address, len, 0, handle, 0).result()?;
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        sys::cuMemSetAccess(address, len, &sys::CUmemAccessDesc { location: properties.location, flags }, 1)
+            .result()?;
+    }
+    use_foreign_memory(rank, address)?;
+    // SAFETY: nothing uses the range any more.
+    unsafe {
+        sys::cuMemUnmap(address, len).result()?;
+        sys::cuMemRelease(handle).result()?;
+        Ok(sys::cuMemAddressFree(address, len).result()?)
+    }
+}
+
+/// Allocates, sends or receives a message of `round`'s, and frees.
+fn use_once(rank: &Rank, round: u32, send_first: bool) -> Outcome {
+    let gpu = rank.gpu();
+    gpu.with_allocation(BLOCK, |block| {
+        let part = block.slice(..20_000)?;
+        if rank.leads() {
+            gpu.kernels.fill(&gpu.stream, &part, round, Duration::ZERO)?;
+        }
+        rank.side.meet()?;
+        rank.transfer(rank.usual_end(), &part, round, send_first)?;
+        if !rank.leads() {
+            assert_holds(&part, round)?;
+        }
+        rank.side.meet()
+    })
+}
+
+/// The driver gives the address that was just freed to the next allocation of that size.
+fn a_reused_address_gives_fresh_data(rank: &Rank) -> Outcome {
+    (0..12).try_for_each(|round| {
+        rank.trying(round);
+        use_once(rank, round, round % 4 < 2)
+    })
+}
+
+fn freed_memory_stays_within_mapping_limit(rank: &Rank) -> Outcome {
+    // The first rounds make the library's own pools.
+    (0..2).try_for_each(|round| use_once(rank, round, round == 0))?;
+    let free = || rank.gpu().context.mem_get_info().map(|(free, _)| free);
+    rank.side.meet()?;
+    let before = free()?;
+    for round in 0..rank.rounds(1000) as u32 {
+        rank.trying(round);
+        use_once(rank, round, round % 2 == 0)?;
+        if round % 20 == 19 {
+            // Each rank has its own limit, a block in use, and pools that staging may grow.
+            let taken = before.saturating_sub(free()?);
+            assert!(taken <= 2 * (MAPPING_LIMIT + BLOCK + (32 << 20)), "{} MiB are taken", taken >> 20);
+        }
+    }
+    Ok(())
+}
+
+fn past_mapping_limit_messages_are_staged(rank: &Rank) -> Outcome {
+    for (kind, path) in [(Kind::Raw, Path::Staged(Reason::MappingLimit)), (Kind::AllocDevice, Path::Direct)] {
+        for send_first in [true, false] {
+            rank.trying((kind, send_first));
+            let buffer = rank.filled(kind, BLOCK, rank.rank() as u32)?.slice(..LONG)?;
+            rank.side.meet()?;
+            let status = rank.transfer(End { kind, ..rank.usual_end() }, &buffer, 0, send_first)?;
+            assert_holds(&buffer, 0)?;
+            assert_eq!(status.map(|status| status.path), (!rank.leads()).then_some(path));
+        }
+    }
+    Ok(())
+}
+
+fn a_stream_of_another_context_is_refused(rank: &Rank) -> Outcome {
+    let (own, buffer) = (&rank.gpu().context, rank.filled(Kind::Raw, EAGER, rank.rank() as u32)?);
+    if rank.leads() {
+        let other: Arc<CudaContext> = CudaContext::new_non_primary(own.ordinal(), 0)?;
+        let stream = other.new_stream()?;
+        assert_fails(rank.on(&stream).send(&buffer, 1, 0), &[ErrorKind::Invalid], "context");
+        assert_fails(rank.on(&stream).barrier(), &[ErrorKind::Invalid], "context");
+    }
+    own.bind_to_thread()?;
+    rank.side.meet()?;
+    rank.transfer(rank.usual_end(), &buffer, 0, true)?;
+    assert_holds(&buffer, 0)
+}

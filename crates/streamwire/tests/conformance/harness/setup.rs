@@ -1,0 +1,90 @@
+//! The ways in which ranks are launched and configured.
+
+use std::time::Duration;
+
+use streamwire::{Config, Device, Engine, Link, Progress};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Launch {
+    Threads,
+    Processes,
+    Mps,
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub name: &'static str,
+    pub launch: Launch,
+    /// `None` uses no GPU.
+    pub engine: Option<Engine>,
+    pub link: Link,
+    pub progress: Progress,
+    pub single_copy: bool,
+    /// It differs from another setup only in how data moves, and so runs only the cases about that.
+    pub data_path_only: bool,
+}
+
+const fn setup(name: &'static str, launch: Launch, engine: Option<Engine>) -> Setup {
+    let (link, progress) = (Link::Auto, Progress::Fast);
+    Setup { name, launch, engine, link, progress, single_copy: true, data_path_only: false }
+}
+
+const fn variant(name: &'static str, launch: Launch, engine: Option<Engine>) -> Setup {
+    Setup { data_path_only: true, ..setup(name, launch, engine) }
+}
+
+pub static SETUPS: [Setup; 13] = [
+    setup("cpu-threads", Launch::Threads, None),
+    setup("cpu-processes", Launch::Processes, None),
+    Setup { link: Link::Socket, ..setup("cpu-socket", Launch::Processes, None) },
+    Setup { single_copy: false, ..variant("cpu-no-single-copy", Launch::Processes, None) },
+    Setup { progress: Progress::Strict, ..variant("cpu-strict", Launch::Processes, None) },
+    setup("gpu-kernels-threads", Launch::Threads, Some(Engine::Kernels)),
+    setup("gpu-no-sm-threads", Launch::Threads, Some(Engine::NoSm)),
+    setup("gpu-auto-processes", Launch::Processes, Some(Engine::Auto)),
+    setup("gpu-no-sm-processes", Launch::Processes, Some(Engine::NoSm)),
+    setup("gpu-kernels-mps", Launch::Mps, Some(Engine::Kernels)),
+    setup("gpu-no-sm-mps", Launch::Mps, Some(Engine::NoSm)),
+    Setup { link: Link::Socket, ..variant("gpu-socket", Launch::Processes, Some(Engine::Auto)) },
+    Setup { progress: Progress::Strict, ..variant("gpu-strict", Launch::Threads, Some(Engine::Kernels)) },
+];
+
+impl Setup {
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.device = if self.gpu() { Device::Auto } else { Device::None };
+        config.engine = self.engine.unwrap_or(Engine::Auto);
+        (config.link, config.progress, config.single_copy) = (self.link, self.progress, self.single_copy);
+        config.timeout = Some(Duration::from_secs(if self.gpu() { 5 } else { 10 }));
+        config.init_timeout = Duration::from_secs(30);
+        config
+    }
+
+    /// The value of `CUDA_DEVICE_MAX_CONNECTIONS`, where the driver's default is too few: threads share their
+    /// queues, and under MPS a transfer would queue up behind a kernel that holds every SM.
+    pub fn hardware_queues(&self) -> Option<u32> {
+        (self.threads() || self.launch == Launch::Mps && self.no_sm()).then_some(32)
+    }
+
+    pub fn gpu(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    pub fn no_sm(&self) -> bool {
+        self.engine == Some(Engine::NoSm)
+    }
+
+    pub fn threads(&self) -> bool {
+        self.launch == Launch::Threads
+    }
+
+    /// Whether ranks take turns on the GPU, at up to milliseconds a message.
+    pub fn takes_turns(&self) -> bool {
+        self.gpu() && self.launch == Launch::Processes
+    }
+
+    /// Whether a long message can go from buffer to buffer, so that its sender waits for its receiver.
+    pub fn goes_direct(&self) -> bool {
+        self.link == Link::Auto && self.progress == Progress::Fast
+    }
+}

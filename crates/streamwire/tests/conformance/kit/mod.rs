@@ -1,0 +1,20 @@
+//! What cases are written with.
+
+mod data;
+mod ends;
+mod gate;
+mod gpu;
+mod rank;
+
+pub use std::time::Duration;
+
+pub use streamwire::{ANY, Buffer, ErrorKind, Memory, Path};
+
+pub use self::data::*;
+pub use self::ends::{End, Kind, Order};
+pub use self::gate::Gate;
+pub use self::gpu::{Gpu, Kernels};
+pub use self::rank::{Died, Rank};
+pub(crate) use crate::harness::case::case;
+pub use crate::harness::case::{Case, Ending, Outcome};
+pub use crate::harness::side::eventually;
