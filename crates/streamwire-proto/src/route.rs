@@ -40,10 +40,12 @@ pub enum Reason {
     MixedMemory,
     /// A rank makes a blocking send to itself before the receive.
     ToSelf,
+    /// A peer has yet to unmap freed memory at the same address.
+    AddressReused,
 }
 
 impl Reason {
-    const ALL: [(Self, &str); 10] = [
+    const ALL: [(Self, &str); 11] = [
         (Self::Eager, "the message is within eager_limit"),
         (Self::Strict, "progress is strict"),
         (Self::NoSharedMemory, "the ranks share no memory"),
@@ -54,6 +56,7 @@ impl Reason {
         (Self::MappingLimit, "mapping_limit is reached"),
         (Self::MixedMemory, "one end is in host memory and the other on a GPU"),
         (Self::ToSelf, "a blocking send to oneself came before its receive"),
+        (Self::AddressReused, "a peer has yet to unmap freed memory at the same address"),
     ];
 }
 

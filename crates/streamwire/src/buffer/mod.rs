@@ -17,7 +17,7 @@ use self::uses::{Dependencies, User};
 use crate::cuda::device::gpus;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::graveyard;
-use crate::cuda::memory::{Allocation, DeviceMemory};
+use crate::cuda::memory::Allocation;
 use crate::error::{Error, Result};
 use crate::link::segment::SharedFile;
 use crate::stream::task::{Reads, Writes};
@@ -112,7 +112,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub(crate) fn on_gpu(gpu: &Gpu, len: usize) -> Result<Self> {
-        let memory = DeviceMemory::new(gpu.device, Self::size_of(len)?)?;
+        let memory = gpu.mappable(Self::size_of(len)?)?;
         let side = gpu.side()?;
         memory.clear(side.stream.0)?;
         let buffer =

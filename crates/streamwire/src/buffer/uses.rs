@@ -119,6 +119,10 @@ impl Lease {
         Ok(lease)
     }
 
+    pub fn is_held(&self) -> bool {
+        self.id.is_some()
+    }
+
     /// Lets the use end at `point`. `stream` is for a point that may not have been issued yet.
     pub fn settle(&mut self, point: Point, stream: Option<Arc<CudaStream>>) {
         let mut uses = self.storage.uses.lock();

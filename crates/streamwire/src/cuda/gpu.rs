@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::device::{Device, new_stream};
 use super::kernels::Mirror;
-use super::mappings::{Export, Mappings};
+use super::mappings::{Export, Mappings, is_shadowed};
 use super::memory::DeviceMemory;
 use super::queue::Queue;
 use crate::config::{Config, Engine};
@@ -126,9 +126,22 @@ impl Gpu {
         self.mirror(SLOTS as u32).map_or(0, Mirror::ready)
     }
 
+    /// Device memory that every peer can map at once.
+    pub fn mappable(&self, len: usize) -> Result<DeviceMemory> {
+        // Kept until the end, or the driver would offer them again.
+        let mut shadowed = Vec::new();
+        loop {
+            let memory = DeviceMemory::new(self.device, len)?;
+            if !is_shadowed(&memory.allocation) {
+                return Ok(memory);
+            }
+            shadowed.push(memory);
+        }
+    }
+
     /// Device memory for the library's own use.
     pub fn allocate(&self, len: usize, shared: &Shared) -> Result<Exported> {
-        let memory = DeviceMemory::new(self.device, len)?;
+        let memory = self.mappable(len)?;
         Ok(Exported { export: self.mappings.export_own(&memory.allocation, shared)?, memory })
     }
 

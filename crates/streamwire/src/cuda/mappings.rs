@@ -5,8 +5,8 @@
 //! confirmed that it is unmapped. Exports go by the driver's allocation id, never by address.
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -24,6 +24,23 @@ use crate::link::shared::{EXPORTS, ExportRecord, Shared};
 
 /// Rows of the export table that the program's allocations leave to the library's.
 const RESERVED_ROWS: usize = 256;
+
+/// The exports of every communicator in the process.
+static ALL_EXPORTS: Mutex<Vec<Weak<Export>>> = Mutex::new(Vec::new());
+
+/// Whether a peer may still have freed memory mapped where `allocation` now is. The driver would then refuse it
+/// the new mapping.
+pub(crate) fn is_shadowed(allocation: &Allocation) -> bool {
+    let end = |allocation: &Allocation| allocation.base + allocation.len;
+    let mut all = ALL_EXPORTS.lock();
+    all.retain(|export| export.strong_count() > 0);
+    all.iter().filter_map(Weak::upgrade).any(|export| {
+        let old = &export.allocation;
+        // Beyond its table and this search, an operation holds it, whose peer may not be recorded yet.
+        let mapped = || Arc::strong_count(&export) > 2 || !export.is_unmapped();
+        old.id != allocation.id && old.base < end(allocation) && allocation.base < end(old) && mapped()
+    })
+}
 
 /// An allocation that peers may map. An operation holds a reference while its window is open.
 pub(crate) struct Export {
@@ -50,6 +67,10 @@ impl Export {
 
     fn counted_bytes(&self) -> u64 {
         if self.allocation.ours { 0 } else { self.allocation.len }
+    }
+
+    fn is_unmapped(&self) -> bool {
+        self.importers.lock().iter().all(|peer| peer.is_gone())
     }
 
     fn is_freed(&self) -> bool {
@@ -167,6 +188,9 @@ impl Mappings {
         }
         self.device.bind().map_err(|_| Reason::NotExportable)?;
         tables.withdraw_freed();
+        if is_shadowed(allocation) {
+            return Err(Reason::AddressReused);
+        }
         if !tables.make_room(if allocation.ours { 0 } else { allocation.len }, self.limit) {
             return Err(Reason::MappingLimit);
         }
@@ -239,6 +263,7 @@ impl Tables {
             importers: Mutex::default(),
         });
         self.counted_bytes += export.counted_bytes();
+        ALL_EXPORTS.lock().push(Arc::downgrade(&export));
         self.exports.insert(allocation.id, Arc::clone(&export));
         Ok(export)
     }
@@ -284,8 +309,7 @@ impl Tables {
     }
 
     fn forget_unmapped(&mut self) {
-        let unmapped = |export: &mut Arc<Export>| export.importers.lock().iter().all(|peer| peer.is_gone());
-        for export in self.withdrawn.extract_if(.., unmapped) {
+        for export in self.withdrawn.extract_if(.., |export| export.is_unmapped()) {
             self.counted_bytes -= export.counted_bytes();
             self.free_rows.push(export.row);
         }

@@ -15,6 +15,7 @@ use super::progress::Guard;
 use super::state::State;
 use super::submit::Target;
 use crate::address::Status;
+use crate::buffer::uses::Lease;
 use crate::error::{Error, Result};
 use crate::failure::Failure;
 use crate::idle::poll_until;
@@ -224,7 +225,16 @@ impl Drop for Handle {
             self.abandon();
             self.endpoint.block_on(None, None, |state| state.op(id).over.then_some(()));
         }
-        self.endpoint.state.lock().let_go(id, self.primary);
+        let mut state = self.endpoint.state.lock();
+        let is_busy = |op: &Op| {
+            op.failed.is_some() && op.lease.as_ref().is_some_and(Lease::is_held) && !op.is_overdue()
+        };
+        if is_busy(state.op(id)) {
+            // The program has heard of the failure, and may be about to use the buffer again.
+            let freed = || self.endpoint.block_on(None, None, |state| (!is_busy(state.op(id))).then_some(()));
+            MutexGuard::unlocked(&mut state, freed);
+        }
+        state.let_go(id, self.primary);
     }
 }
 

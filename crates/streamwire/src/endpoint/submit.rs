@@ -437,12 +437,12 @@ impl State {
             }
             transfer.moved = work.moved.take();
         }
-        if let (Some(lease), Some(end)) =
-            (&mut op.lease, end.filter(|_| waits && op.failed.is_none() && !op.doomed))
-        {
+        // A stream that has no steps for an operation does not wait for it.
+        let end = end.filter(|_| op.form.order == Order::CpuStream || work.plan.is_some());
+        if let (Some(lease), Some(end)) = (&mut op.lease, end.filter(|_| waits)) {
             lease.settle(end.clone(), None);
         }
-        let on_gpu = end.filter(|_| op.form.order == Order::CudaStream && work.plan.is_some());
+        let on_gpu = end.filter(|_| op.form.order == Order::CudaStream);
         let only_flies = on_gpu.is_some() && op.failed.is_none() && !op.active;
         work.sides.iter().for_each(|point| self.add_flight(id, point));
         on_gpu.inspect(|point| self.add_flight(id, point));
