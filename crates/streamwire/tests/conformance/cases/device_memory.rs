@@ -22,6 +22,10 @@ pub fn cases() -> Vec<Case> {
             .gpu()
             .configure(|config| config.mapping_limit = 1 << 20)
             .needs(|setup| !setup.no_sm() && !setup.threads()),
+        case!(a_rank_that_is_always_parked_gets_staged_messages)
+            .gpu()
+            .configure(limited)
+            .needs(|setup| !setup.no_sm() && !setup.threads()),
         case!(a_stream_of_another_context_is_refused).gpu().needs(|setup| setup.threads()),
     ]
 }
@@ -156,6 +160,44 @@ fn past_mapping_limit_messages_are_staged(rank: &Rank) -> Outcome {
             assert_eq!(status.map(|status| status.path), (!rank.leads()).then_some(path));
         }
     }
+    Ok(())
+}
+
+/// Rank 1 has no quiet moment in which to unmap what rank 0 frees: each of its receives of a tick ends only when
+/// the next is queued.
+fn a_rank_that_is_always_parked_gets_staged_messages(rank: &Rank) -> Outcome {
+    const ROUNDS: u32 = 2 * (MAPPING_LIMIT / BLOCK) as u32;
+    const TICK: u32 = ROUNDS;
+    let (gpu, mut paths) = (rank.gpu(), Vec::new());
+    if rank.leads() {
+        for round in 0..ROUNDS {
+            gpu.with_allocation(BLOCK, |block| {
+                let part = block.slice(..LONG)?;
+                part.copy_from(&pattern(LONG, round))?;
+                let request = rank.isend(&part, 1, round)?;
+                rank.side.meet()?;
+                rank.send(&[0u8], 1, TICK)?;
+                Ok(request.wait().map(drop)?)
+            })?;
+        }
+        return Ok(rank.send(&[0u8], 1, TICK)?);
+    }
+    let (into, tick) = (rank.blank(Kind::AllocDevice, LONG)?, rank.blank(Kind::Vec, 1)?);
+    let (on, wrong) = (rank.on(&gpu.stream), rank.alloc::<u32>(1, Memory::Device)?);
+    on.recv(&tick, 0, TICK)?;
+    for round in 0..ROUNDS {
+        rank.trying(round);
+        rank.probe(0, round)?;
+        paths.push(on.recv(&into, 0, round)?.status()?.path);
+        gpu.kernels.verify(&gpu.stream, &into, round, Duration::ZERO, &wrong)?;
+        on.recv(&tick, 0, TICK)?;
+        rank.side.meet()?;
+    }
+    rank.drain(Order::Cuda)?;
+    assert_eq!(wrong.to_vec()?, [0]);
+    let direct = paths.iter().take_while(|&&path| path == Path::Direct).count();
+    assert!((1..=MAPPING_LIMIT / BLOCK).contains(&direct), "{paths:?}");
+    assert!(paths[direct..].iter().all(|&path| path == Path::Staged(Reason::MappingLimit)), "{paths:?}");
     Ok(())
 }
 

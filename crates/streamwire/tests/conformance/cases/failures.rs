@@ -119,6 +119,7 @@ fn a_timed_out_buffer_gets_no_late_write(rank: &Rank) -> Outcome {
     for (len, send_first) in [(EAGER, true), (EAGER, false), (LONG, true), (LONG, false)] {
         rank.trying((len, send_first));
         let (buffer, gate) = (rank.blank(end.kind, len)?, Gate::new(rank)?);
+        rank.side.meet()?;
         rank.transfer(end, &buffer, 0, send_first)?;
         if rank.leads() {
             buffer.copy_from(&pattern(len, 1))?;
@@ -163,6 +164,7 @@ fn a_queued_engine_copy_keeps_its_source(rank: &Rank) -> Outcome {
         rank.usual_end()
     };
     let (buffer, gate) = (rank.filled(end.kind, LONG, rank.rank() as u32)?, Gate::new(rank)?);
+    rank.side.meet()?;
     // Pinning the peer's memory, which the first transfer does, can wait for a running kernel.
     let status = rank.transfer(end, &buffer, 0, true)?;
     assert_eq!(status.map(|status| status.path), Some(Path::Direct));

@@ -65,6 +65,8 @@ fn no_sm_finishes_while_every_sm_is_held(rank: &Rank) -> Outcome {
     for (len, send_first) in [(16, true), (16, false), (1 << 20, true), (1 << 20, false)] {
         rank.trying((len, send_first));
         let (buffer, gate) = (rank.blank(Kind::Raw, len)?, Gate::new(rank)?);
+        rank.side.meet()?;
+        // A first transfer may pin memory, which can wait for a running kernel.
         rank.transfer(rank.usual_end(), &buffer, 0, send_first)?;
         buffer.copy_from(&pattern(len, rank.rank() as u32))?;
         rank.side.meet()?;

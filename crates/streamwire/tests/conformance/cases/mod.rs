@@ -1,16 +1,34 @@
 //! The cases, by topic.
 
+mod bad_input;
+mod buffers;
 mod data_path;
 mod device_memory;
 mod exchange;
 mod failures;
 mod kernels;
+mod limits;
+mod matching;
+mod programs;
+mod requests;
+mod resources;
 
 use crate::kit::Case;
 
 pub fn all() -> Vec<Case> {
-    [data_path::cases, exchange::cases, device_memory::cases, kernels::cases, failures::cases]
-        .into_iter()
-        .flat_map(|cases| cases())
-        .collect()
+    let topics = [
+        data_path::cases,
+        matching::cases,
+        requests::cases,
+        exchange::cases,
+        programs::cases,
+        buffers::cases,
+        device_memory::cases,
+        kernels::cases,
+        bad_input::cases,
+        limits::cases,
+        resources::cases,
+        failures::cases,
+    ];
+    topics.into_iter().flat_map(|cases| cases()).collect()
 }

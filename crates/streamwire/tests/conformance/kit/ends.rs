@@ -226,6 +226,15 @@ impl<'a> Caller<'a> {
 }
 
 impl Pending<'_> {
+    /// Makes whatever ordered the call wait for it, which blocks the thread only if that was the thread.
+    pub fn wait(self) -> Result<()> {
+        match self.left {
+            Left::Request(request) => request.wait().map(drop),
+            Left::StreamRequest(request) => request.wait().map(drop),
+            Left::Status(_) | Left::Receipt(_) => Ok(()),
+        }
+    }
+
     /// Sees the transfer through and drains its stream. Only a blocking send has no status.
     pub fn finish(self) -> Result<Option<Status>> {
         let status = match self.left {

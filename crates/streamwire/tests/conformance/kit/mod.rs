@@ -1,5 +1,6 @@
 //! What cases are written with.
 
+mod allocations;
 mod data;
 mod ends;
 mod gate;
@@ -8,8 +9,9 @@ mod rank;
 
 pub use std::time::Duration;
 
-pub use streamwire::{ANY, Buffer, ErrorKind, Memory, Path};
+pub use streamwire::{ANY, Buffer, ErrorKind, Memory, NULL, Path};
 
+pub use self::allocations::allocations;
 pub use self::data::*;
 pub use self::ends::{End, Kind, Order};
 pub use self::gate::Gate;

@@ -1,0 +1,165 @@
+//! What a job takes of the machine, and what it lets others see.
+
+use std::os::unix::fs::PermissionsExt;
+use std::{fs, thread};
+
+use streamwire::Link;
+use streamwire::launch::Member;
+
+use crate::kit::*;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(eight_ranks_make_progress).cpu().ranks(8),
+        case!(eight_ranks_leave_dev_shm_alone).cpu().ranks(8),
+        case!(other_users_are_shut_out).cpu().needs(|setup| !setup.threads()),
+        case!(an_idle_rank_sleeps).cpu(),
+        case!(small_host_messages_allocate_nothing).cpu().needs(|setup| setup.link == Link::Auto),
+        case!(small_stream_messages_allocate_nothing).needs(|setup| setup.link == Link::Auto),
+    ]
+}
+
+/// Ranks that spin for their turn on a core would take a time slice for each hop.
+fn eight_ranks_make_progress(rank: &Rank) -> Outcome {
+    const LAPS: usize = 500;
+    let (own, size, mut hops) = (rank.rank(), rank.size(), [0]);
+    let start = std::time::Instant::now();
+    for lap in 0..LAPS {
+        if !rank.leads() {
+            rank.recv(&mut hops, own - 1, 0)?;
+        }
+        assert_eq!(hops, [lap * size + own]);
+        rank.send(&[hops[0] + 1], (own + 1) % size, 0)?;
+        if rank.leads() {
+            rank.recv(&mut hops, size - 1, 0)?;
+        }
+    }
+    assert!(start.elapsed() < Duration::from_secs(15), "{LAPS} laps took {:?}", start.elapsed());
+    Ok(())
+}
+
+/// Each open file of this process: its descriptor's path, and what that points to.
+fn open_files() -> Outcome<Vec<(std::path::PathBuf, String)>> {
+    let paths = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path());
+    Ok(paths
+        .filter_map(|path| Some((path.clone(), fs::read_link(path).ok()?.display().to_string())))
+        .collect())
+}
+
+fn talk_to_everyone(rank: &Rank) -> Outcome {
+    let (data, into) = (rank.filled(Kind::AllocHost, LONG, 1)?, rank.blank(Kind::Vec, LONG)?);
+    for distance in 1..rank.size() {
+        let (to, from) =
+            ((rank.rank() + distance) % rank.size(), (rank.rank() + rank.size() - distance) % rank.size());
+        rank.exchange([(&data, to, 0)], [(&into, from, 0)])?;
+    }
+    assert_holds(&into, 1)
+}
+
+fn eight_ranks_leave_dev_shm_alone(rank: &Rank) -> Outcome {
+    talk_to_everyone(rank)?;
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    assert!(maps.contains("memfd:streamwire"), "the job's memory is not where it is expected");
+    let files = open_files()?;
+    let all = maps.lines().chain(files.iter().map(|(_, target)| target.as_str()));
+    assert_eq!(all.filter(|name| name.contains("/dev/shm/")).collect::<Vec<_>>(), [""; 0]);
+    Ok(())
+}
+
+fn other_users_are_shut_out(rank: &Rank) -> Outcome {
+    talk_to_everyone(rank)?;
+    let folder = Member::from_env()?.ok_or("the launcher has started this process")?.directory().to_owned();
+    let files = open_files()?;
+    let memory: Vec<_> = files.iter().filter(|(_, target)| target.contains("memfd:streamwire")).collect();
+    assert!(!memory.is_empty());
+    for path in memory.into_iter().map(|(path, _)| path).chain([&folder]) {
+        assert_eq!(
+            fs::metadata(path)?.permissions().mode() & 0o077,
+            0,
+            "{} is open to others",
+            path.display()
+        );
+    }
+    // A socket outside the folder, such as an abstract one, would not have its protection.
+    for (path, _) in files.iter().filter(|(_, target)| target.starts_with("socket:")) {
+        let number = path
+            .file_name()
+            .and_then(|name| name.to_str()?.parse().ok())
+            .ok_or("a descriptor is a number")?;
+        // SAFETY: the descriptor is only asked for its address, and the job's sockets stay open during the case.
+        let address = rustix::net::getsockname(unsafe { std::os::fd::BorrowedFd::borrow_raw(number) })?;
+        let address = rustix::net::SocketAddrUnix::try_from(address)?;
+        let name = address.path_bytes().or(address.abstract_name()).unwrap_or_default();
+        let inside =
+            address.abstract_name().is_none() && name.starts_with(folder.as_os_str().as_encoded_bytes());
+        assert!(name.is_empty() || inside, "a socket is at {address:?}");
+    }
+    Ok(())
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Rank 0 has nothing to do, and rank 1 waits for it both in its thread and in its stream.
+fn an_idle_rank_sleeps(rank: &Rank) -> Outcome {
+    const SPAN: Duration = Duration::from_secs(1);
+    talk_to_everyone(rank)?;
+    let buffer = rank.blank(Kind::Vec, 1)?;
+    let used = thread::scope(|scope| -> Outcome<_> {
+        let waiter = (!rank.leads()).then(|| {
+            scope.spawn(|| rank.on(&rank.cpu).recv(&buffer, 0, 0).and_then(|_| rank.recv(&mut [0u8], 0, 1)))
+        });
+        thread::sleep(SPAN / 5);
+        let before = cpu_time();
+        thread::sleep(SPAN);
+        let used = cpu_time() - before;
+        rank.side.meet()?;
+        match waiter {
+            Some(waiter) => drop(waiter.join().map_err(|_| "a thread panicked")??),
+            None => (0..2).try_for_each(|tag| rank.send(&buffer, 1, tag))?,
+        }
+        Ok(used)
+    })?;
+    // The aim is 1% for each rank. Kernels that count time in ticks need the slack.
+    assert!(used <= SPAN / 20, "it used {used:?} of {SPAN:?}");
+    Ok(rank.cpu.synchronize()?)
+}
+
+/// Asserts that `round` comes to allocate nothing. Tables may grow whenever the ranks meet in a new order, so it
+/// is enough that one long stretch is clean.
+fn assert_steady(rank: &Rank, round: impl Fn() -> Outcome) -> Outcome {
+    let mut counts = [0; 6];
+    for count in &mut counts {
+        rank.side.meet()?;
+        let before = allocations();
+        (0..rank.rounds(200)).try_for_each(|_| round())?;
+        *count = allocations() - before;
+        rank.side.meet()?;
+    }
+    assert!(counts.contains(&0), "stretches of {} rounds made {counts:?} allocations", rank.rounds(200));
+    Ok(())
+}
+
+fn small_host_messages_allocate_nothing(rank: &Rank) -> Outcome {
+    let (data, into, peer) = (rank.blank(Kind::Vec, EAGER)?, rank.blank(Kind::Vec, EAGER)?, rank.peer());
+    assert_steady(rank, || {
+        rank.send(&[0u8; 16], peer, 0)?;
+        rank.recv(&mut [0u8; 16], peer, 0)?;
+        Ok(streamwire::wait_all([rank.irecv(&into, peer, 1)?, rank.isend(&data, peer, 1)?])?)
+    })
+}
+
+fn small_stream_messages_allocate_nothing(rank: &Rank) -> Outcome {
+    let (end, on, peer) = (rank.usual_end(), rank.on(rank.usual_stream()), rank.peer());
+    let (data, into) = (rank.blank(end.kind, 16)?, rank.blank(end.kind, 16)?);
+    assert_steady(rank, || {
+        on.send(&data, peer, 0)?;
+        on.recv(&into, peer, 0)?;
+        on.exchange([(&data, peer, 1)], [(&into, peer, 1)])?;
+        Ok(rank.drain(end.order)?)
+    })
+}
