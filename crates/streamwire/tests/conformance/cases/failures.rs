@@ -189,7 +189,10 @@ fn a_queued_engine_copy_keeps_its_source(rank: &Rank) -> Outcome {
 }
 
 fn a_death_ends_every_wait(rank: &Rank) -> Outcome {
-    let ends = rank.ends().into_iter().filter(|end| !end.blocks_thread() && end.kind as usize % 3 == 0);
+    let ends = rank
+        .ends()
+        .into_iter()
+        .filter(|end| !end.blocks_thread() && matches!(end.kind, Kind::Vec | Kind::Raw));
     let buffers = ends.map(|end| Ok((end, rank.blank(end.kind, LONG)?))).collect::<Outcome<Vec<_>>>()?;
     let long = rank.blank(Kind::AllocHost, LONG)?;
     rank.barrier()?;
