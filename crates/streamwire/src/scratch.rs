@@ -23,6 +23,7 @@ pub(crate) struct Scratch<T, Kept: 'static = T> {
 }
 
 /// Collecting from a list's own iterator keeps its allocation.
+#[inline]
 fn emptied<A, B>(mut list: Vec<A>) -> Vec<B> {
     list.clear();
     list.into_iter().map(|_| unreachable!("the list is empty")).collect()

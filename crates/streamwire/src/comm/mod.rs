@@ -169,9 +169,7 @@ impl Comm {
     }
 
     fn start_one<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<Ticket> {
-        let mut only = Ticket::Over(Ok(Status::NULL));
-        self.endpoint().start(call, [item], |ticket| only = ticket)?;
-        Ok(only)
+        self.endpoint().start_one(call, item)
     }
 
     /// Makes a blocking call, and returns what `finish` makes of the tickets of its receives, or else the first

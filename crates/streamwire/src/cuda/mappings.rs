@@ -4,7 +4,7 @@
 //! books: it counts an allocation against `mapping_limit` from its export until every peer that was sent to it has
 //! confirmed that it is unmapped. Exports go by the driver's allocation id, never by address.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -97,6 +97,9 @@ impl Drop for Import {
     }
 }
 
+/// The address of a peer's window, and what keeps it mapped if anything has to.
+pub(crate) type Mapped = (u64, Option<Arc<Import>>);
+
 /// What a peer has said about a mapping.
 pub(crate) enum Notice {
     /// It wants its export unmapped.
@@ -110,10 +113,10 @@ pub(crate) enum Notice {
 #[derive(Default)]
 struct Tables {
     /// By allocation id.
-    exports: HashMap<u64, Arc<Export>>,
+    exports: BTreeMap<u64, Arc<Export>>,
     /// Withdrawn, but still mapped by the importers that they list.
     withdrawn: Vec<Arc<Export>>,
-    imports: HashMap<(u32, u64), Arc<Import>>,
+    imports: BTreeMap<(u32, u64), Arc<Import>>,
     counted_bytes: u64,
     free_rows: Vec<u32>,
     /// Ticks with each use, and so also makes the exports' ids.
@@ -123,7 +126,7 @@ struct Tables {
 pub(crate) struct Mappings {
     device: &'static Device,
     limit: u64,
-    /// Held across CUDA calls, so the library's threads never take it. They leave notices.
+    /// Held across CUDA calls, so the library's threads never wait for it. They leave notices.
     tables: Mutex<Tables>,
     notices: Mutex<Vec<Notice>>,
     has_notices: AtomicBool,
@@ -202,8 +205,23 @@ impl Mappings {
         self.tables.lock().add(allocation, shared)
     }
 
-    /// The address of a window in an export of `peer`, and what keeps it mapped. The context must be current.
-    pub fn import(&self, peer: &Arc<Peer>, window: Window) -> Result<(u64, Option<Arc<Import>>)> {
+    /// A window in an export of `peer`, if it can be had with no CUDA call and no wait.
+    pub fn imported(&self, peer: &Peer, window: Window) -> Option<Mapped> {
+        let Region::Device { id, row } = window.region else { return None };
+        if peer.same_process {
+            let here = |record: &ExportRecord| record.ordinal as usize == self.device.info.ordinal;
+            return peer
+                .shared()
+                .export(row, id)
+                .filter(here)
+                .map(|record| (record.base + window.offset, None));
+        }
+        let import = Arc::clone(self.tables.try_lock()?.imports.get(&(peer.rank, id))?);
+        Some((import.base + window.offset, Some(import)))
+    }
+
+    /// Maps a window in an export of `peer`. The context must be current.
+    pub fn import(&self, peer: &Arc<Peer>, window: Window) -> Result<Mapped> {
         let Region::Device { id, row } = window.region else { unreachable!("{window:?} is not on a device") };
         let withdrawn =
             || Error::new(ErrorKind::Aborted, format_args!("rank {} has withdrawn its buffer", peer.rank));

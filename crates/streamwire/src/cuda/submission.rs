@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys;
 use parking_lot::RwLockReadGuard;
+use streamwire_proto::plan::Plan;
 use streamwire_proto::slot::{Flag, UP};
 use streamwire_proto::step::{Place, Signal, Span, Step};
 
@@ -61,6 +62,26 @@ impl Bindings {
     }
 }
 
+/// The GPU steps of a plan that one launch can run: an announcement and one more move at most.
+pub(crate) struct Fused {
+    moves: [Move; 2],
+    len: usize,
+    over_the_bus: bool,
+}
+
+impl Fused {
+    pub fn of(plan: &Plan, bindings: &Bindings) -> Option<Self> {
+        let mut fused = Self { moves: Default::default(), len: 0, over_the_bus: bindings.over_the_bus };
+        for mut steps in
+            [&plan.announce[..], &plan.moves, &plan.finish].into_iter().filter(|steps| !steps.is_empty())
+        {
+            *fused.moves.get_mut(fused.len)? = fuse(&mut steps, bindings);
+            fused.len += steps.is_empty().then_some(1)?;
+        }
+        Some(fused)
+    }
+}
+
 /// One call's work on one stream. It takes two values of the lane's clock, and [`Self::finish`] must end it.
 pub(crate) struct Submission<'a> {
     gpu: &'a Gpu,
@@ -70,6 +91,7 @@ pub(crate) struct Submission<'a> {
     meanwhile: &'a dyn Fn(),
     launch: Launch,
     has_marked: bool,
+    has_finished: bool,
     /// A wait is queued whose failure no kernel would notice.
     has_unwatched_wait: bool,
     // What is not queued yet. At most one of the three holds anything.
@@ -107,6 +129,7 @@ impl<'a> Submission<'a> {
             meanwhile,
             launch,
             has_marked,
+            has_finished: false,
             has_unwatched_wait,
             memops,
             moves,
@@ -155,17 +178,33 @@ impl<'a> Submission<'a> {
         self.memops.flush(self.queue.stream)
     }
 
+    /// Like [`Self::run`].
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn run_fused(&mut self, fused: &Fused) -> Result<()> {
+        fused.moves[..fused.len].iter().try_for_each(|&next| self.add(next, fused.over_the_bus))
+    }
+
+    /// Launches the kernel that ends the submission, if it ends with one.
+    pub fn launch_last(&mut self) -> Result<()> {
+        if self.bulk.is_some() || !self.moves.is_empty() {
+            self.launch.finished = self.launch.reached + 1;
+            self.flush_kernels()?;
+            self.has_finished = true;
+        }
+        Ok(())
+    }
+
     /// Queues whatever is left, and returns the point at which all of it is done.
-    pub fn finish(mut self, turn: &mut Turn<'_>) -> Result<Point> {
+    pub fn finish(&mut self, turn: &mut Turn<'_>) -> Result<Point> {
         let finished = self.launch.reached + 1;
         if self.has_unwatched_wait {
             *turn.unwatched_until = finished;
         }
-        self.launch.finished = finished;
-        let by_kernel = self.bulk.is_some() || !self.moves.is_empty();
-        let launched = self.flush_kernels();
+        let launched = self.launch_last();
         // Even after an error, or whatever waits for this lane would hang.
-        if !by_kernel || launched.is_err() {
+        if !self.has_finished {
             self.memops.write(self.launch.clock, finished);
             self.memops.flush(self.queue.stream)?;
         }
@@ -196,7 +235,7 @@ impl<'a> Submission<'a> {
     fn run_with_kernels(&mut self, mut steps: &[Step], bindings: &Bindings) -> Result<()> {
         while !steps.is_empty() {
             let next = fuse(&mut steps, bindings);
-            self.add(next, bindings)?;
+            self.add(next, bindings.over_the_bus)?;
             if !steps.is_empty() {
                 // The next move depends on this one.
                 self.flush_kernels()?;
@@ -205,7 +244,8 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
-    fn add(&mut self, mut next: Move, bindings: &Bindings) -> Result<()> {
+    /// A `narrow` move goes over the bus, which a few blocks fill.
+    fn add(&mut self, mut next: Move, narrow: bool) -> Result<()> {
         let (waits, copies) = (next.awaited != 0, next.blocks > 0);
         // With no mirror to poll and nothing to copy, a kernel would only hold an SM.
         let in_kernel = self.waits == Waits::InKernels && (copies || !waits || next.flag_mirror != 0);
@@ -226,7 +266,6 @@ impl<'a> Submission<'a> {
         self.memops.flush(self.queue.stream)?;
         next.options |= if self.gpu.has_far_peers { kernels::FAR } else { 0 };
 
-        let narrow = bindings.over_the_bus;
         let tiles = next.len.div_ceil(TILE).max(u64::from(waits || copies));
         let tiles = if narrow { tiles.min(BLOCKS_OVER_THE_BUS) } else { tiles };
         let parks_widely = waits && in_kernel && tiles > 2;
@@ -339,7 +378,6 @@ fn fuse(steps: &mut &[Step], bindings: &Bindings) -> Move {
 
 #[cfg(test)]
 mod tests {
-    use streamwire_proto::plan::Plan;
     use streamwire_proto::route::{Memory, Target};
 
     use super::*;

@@ -65,6 +65,19 @@ impl Call<'_> {
 }
 
 impl State {
+    /// Matches one entry. It changes nothing if it stalls.
+    fn try_post(&mut self, endpoint: &Endpoint, entry: &mut Entry<'_>) -> Result<Posted, Stall> {
+        self.admit(entry.what)?;
+        if self.ops.len() >= ENTRIES {
+            return Err(Stall::Limit(Limit::Operations));
+        }
+        self.land_many_flights(endpoint);
+        match entry.what.peer.filter(|_| entry.what.sends) {
+            Some(rank) => self.try_send(endpoint, entry, rank),
+            None => self.try_recv(endpoint, entry),
+        }
+    }
+
     /// Makes an operation of an entry. The call holds it, as one that is being submitted.
     pub fn enter(
         &mut self,
@@ -122,10 +135,34 @@ impl Endpoint {
         for item in items {
             entries.push(self.check_item(&call, item)?);
         }
+        self.start_entries(&call, &mut entries)?;
+        entries.iter().for_each(|entry| ticket(self.ticket(entry)));
+        Ok(())
+    }
+
+    /// Like [`Self::start`], for a call with one message.
+    pub fn start_one<'a>(self: &Arc<Self>, call: Call<'a>, item: Item<'a>) -> Result<Ticket> {
+        let mut entries = [self.check_item(&call, item)?];
+        self.start_entries(&call, &mut entries).map(|()| self.ticket(&entries[0]))
+    }
+
+    fn ticket(self: &Arc<Self>, entry: &Entry<'_>) -> Ticket {
+        let ticket = match entry.posted {
+            Posted::Done(status) => Ticket::Over(Ok(status)),
+            Posted::Pending(id) => Ticket::Pending(Handle::new(
+                self,
+                id,
+                entry.form.order == Order::Host && entry.view.is_none(),
+            )),
+        };
+        entry.error.clone().map_or(ticket, |error| Ticket::Over(Err(error)))
+    }
+
+    fn start_entries(self: &Arc<Self>, call: &Call<'_>, entries: &mut [Entry<'_>]) -> Result<()> {
         self.tidy();
         let target = Target::new(self, call.stream)
             .map_err(|error| entries.iter().take(1).fold(error, |error, entry| error.during(entry.what)))?;
-        check_overlaps(&entries)?;
+        check_overlaps(entries)?;
         let alone = entries.len() == 1;
         for entry in entries.iter_mut().filter(|entry| !entry.null) {
             entry.alone = alone;
@@ -145,51 +182,36 @@ impl Endpoint {
             return Err(failure.report());
         }
 
-        let (mut works, mut stalled) = (Scratch::<Work>::borrow(&WORK_LIST), None);
+        let (mut works, mut quick, mut stalled) = (Scratch::<Work>::borrow(&WORK_LIST), None, None);
         for entry in entries.iter_mut().filter(|entry| !entry.null) {
-            entry.posted =
-                self.post(entry, &mut stalled, &mut works).map_err(|error| error.during(entry.what));
+            let posted = self.persist(entry.what, entry.deadline, alone, &mut stalled, |state| {
+                entry.posted = state.try_post(self, entry)?;
+                if let Posted::Pending(id) = entry.posted {
+                    state.doom_if_hopeless(self, id);
+                    if alone {
+                        state.take_quick(self, id, &mut quick);
+                    }
+                    if quick.is_none() {
+                        state.take_work(self, id, &mut works);
+                    }
+                    // Taking in mail may have left something to do.
+                    self.hand_over(state);
+                }
+                Ok(())
+            });
+            entry.error = posted.err().map(|error| error.during(entry.what));
+        }
+        if let Some(quick) = &quick {
+            entries[0].error =
+                self.submit_quick(quick, &target, &mut turn).err().map(|error| error.during(entries[0].what));
         }
         self.submit(call.form(), &target, &mut turn, &mut works, true);
-
-        let mut works = works.iter_mut().peekable();
-        for entry in entries.iter() {
-            ticket(match entry.posted.clone() {
-                Ok(Posted::Done(status)) => Ticket::Over(Ok(status)),
-                Ok(Posted::Pending(id)) => {
-                    let handle = Handle::new(self, id, call.stream.is_none() && entry.view.is_none());
-                    let error = works.next_if(|work| work.id == id).and_then(|work| work.error.take());
-                    error.map_or(Ticket::Pending(handle), |error| Ticket::Over(Err(error)))
-                }
-                Err(error) => Ticket::Over(Err(error)),
-            });
+        for Work { id, error, .. } in works.iter_mut().filter(|work| work.error.is_some()) {
+            let entry =
+                entries.iter_mut().find(|entry| matches!(entry.posted, Posted::Pending(own) if own == *id));
+            entry.into_iter().for_each(|entry| entry.error = error.take());
         }
         Ok(())
-    }
-
-    /// Matches one entry, waiting for room if it must.
-    fn post(
-        &self,
-        entry: &mut Entry<'_>,
-        stalled: &mut Option<Instant>,
-        works: &mut Vec<Work>,
-    ) -> Result<Posted> {
-        self.persist(entry.what, entry.deadline, entry.alone, stalled, |state| {
-            state.admit(entry.what)?;
-            if state.ops.len() >= ENTRIES {
-                return Err(Stall::Limit(Limit::Operations));
-            }
-            state.land_many_flights(self);
-            let posted = match entry.what.peer.filter(|_| entry.what.sends) {
-                Some(rank) => state.try_send(self, entry, rank)?,
-                None => state.try_recv(self, entry)?,
-            };
-            if let Posted::Pending(id) = posted {
-                state.doom_if_hopeless(self, id);
-                state.take_work(self, id, works);
-            }
-            Ok(posted)
-        })
     }
 
     /// Tells a receiver that its message will not come.

@@ -45,7 +45,8 @@ pub(super) struct Entry<'a> {
     pub view: Option<View<'a>>,
     pub lease: Option<Lease>,
     /// What has come of matching it.
-    pub posted: Result<Posted>,
+    pub posted: Posted,
+    pub error: Option<Error>,
     /// Records cudarc's event when it is dropped, after the call's work is queued.
     _event: Option<SyncOnDrop<'a>>,
 }
@@ -106,7 +107,8 @@ impl Endpoint {
             lendable: Ok(()),
             view: None,
             lease: None,
-            posted: Ok(Posted::Done(Status::NULL)),
+            posted: Posted::Done(Status::NULL),
+            error: None,
             _event: None,
         };
         if !entry.null {

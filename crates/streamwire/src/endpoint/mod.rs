@@ -5,6 +5,7 @@
 //!
 //! All of that state is behind one lock, which is never held across a CUDA call, a long copy or a wait.
 
+mod bind;
 mod call;
 mod close;
 mod cpu;
@@ -16,6 +17,7 @@ mod op;
 mod peers;
 mod pool;
 mod progress;
+mod quick;
 mod recv;
 mod send;
 mod shortcut;

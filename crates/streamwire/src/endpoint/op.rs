@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use smallvec::SmallVec;
 use streamwire_proto::plan::{Plan, Worker};
 use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{Form, Order};
@@ -204,7 +203,8 @@ pub(super) struct Transfer {
     pub pieces_gone: bool,
 
     pub bindings: Bindings,
-    pub imports: SmallVec<[Arc<Import>; 2]>,
+    /// Keeps the peer's device window mapped.
+    pub import: Option<Arc<Import>>,
     /// Its submissions that have not finished.
     pub flights: u8,
     /// Where a side stream finishes its moves.

@@ -15,7 +15,7 @@ use super::Endpoint;
 use super::fail::Why;
 use super::inbox::{Message, Payload};
 use crate::config::Link;
-use crate::cuda::mappings::Notice;
+use crate::cuda::mappings::{Mapped, Notice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::frame::Frame;
 use crate::link::hub::{Listener, Socket};
@@ -30,12 +30,18 @@ pub(super) struct Rank {
     peer: OnceLock<Arc<Peer>>,
     fate: Arc<FateCell>,
     dialled: AtomicBool,
+    mirrors: OnceLock<Mapped>,
 }
 
 impl Endpoint {
     /// The peer, if it is connected.
     pub(super) fn peer(&self, rank: u32) -> Option<&Arc<Peer>> {
         self.ranks.get(rank as usize)?.peer.get()
+    }
+
+    /// Where a peer's mirrors are, once this rank has mapped them.
+    pub(super) fn mirrors_of(&self, rank: u32) -> &OnceLock<Mapped> {
+        &self.ranks[rank as usize].mirrors
     }
 
     /// The peer, connected now if need be. `None` means that it went before that.

@@ -136,6 +136,9 @@ impl State {
         let involves = |failure: &Failure| {
             what.peer.zip(failure.error().peer()).is_none_or(|(ours, theirs)| ours as usize == theirs)
         };
+        if self.unreported.is_empty() && self.refusal.is_none() {
+            return Ok(());
+        }
         self.unreported.retain(|failure| !failure.is_seen());
         if let Some(failure) = self.unreported.iter().find(|failure| involves(failure)) {
             return Err(failure.report());

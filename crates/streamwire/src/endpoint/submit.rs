@@ -6,26 +6,21 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::plan::{Plan, Worker};
-use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{self, Form, Order, Phase};
-use streamwire_proto::slot::{Flag, Window};
-use streamwire_proto::step::{Place, Signal, Step, Steps};
+use streamwire_proto::step::Steps;
 
 use super::Endpoint;
+use super::bind::Unbound;
 use super::handle::Errand;
-use super::op::{Op, OpId, Role, Spot, Transfer, Visit};
+use super::op::{OpId, Role};
 use super::state::State;
-use crate::buffer::storage::Location;
 use crate::buffer::uses::Dependencies;
 use crate::cuda::gpu::{Gpu, Waits};
-use crate::cuda::kernels::{GAVE_LEASE, Mirror, TAKES_LEASE};
 use crate::cuda::mappings::Import;
 use crate::cuda::queue::Queue;
 use crate::cuda::submission::{Bindings, Submission};
 use crate::error::{Error, Result};
 use crate::idle;
-use crate::link::peer::Peer;
-use crate::link::segment::Segment;
 use crate::stream::Stream;
 use crate::stream::cpu::{self, CpuStream};
 use crate::stream::lane::{Lane, Point, Turn};
@@ -39,9 +34,9 @@ pub(super) enum Target<'a> {
 
 /// A call's turn on its stream.
 pub(super) struct Held<'a> {
-    turn: Option<Turn<'a>>,
+    pub turn: Option<Turn<'a>>,
     /// As it was before the call's operations were made: a wait that has passed since may have failed them.
-    wary: bool,
+    pub wary: bool,
 }
 
 impl<'a> Target<'a> {
@@ -62,6 +57,8 @@ impl<'a> Target<'a> {
                 gpu.device.info.ordinal
             )));
         }
+        // Pinned now, so that nothing can keep a submission from ending once it is counted on.
+        queue.lane.clock_address()?;
         Ok(Self::Cuda(queue))
     }
 
@@ -94,101 +91,12 @@ pub(super) struct Work {
     behind: Dependencies,
     moved: Option<Point>,
     sides: SmallVec<[Point; 1]>,
-    imports: SmallVec<[Arc<Import>; 2]>,
+    import: Option<Arc<Import>>,
     /// After [`Endpoint::submit`], the failure that a stream-ordered call has to return.
     pub error: Option<Error>,
 }
 
-/// The parts of the bindings that take CUDA calls.
-#[derive(Default)]
-struct Unbound {
-    pins: Vec<Arc<Segment>>,
-    peer: Option<u32>,
-    window: Option<Window>,
-    /// The peer's mirrors, the slot, and whether to use its `ready` too.
-    mirror: Option<(Window, u32, bool)>,
-}
-
 impl Endpoint {
-    fn polls_with(&self, peer: Option<&Arc<Peer>>) -> bool {
-        self.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels)
-            && peer.is_none_or(|peer| peer.shares_mirrors)
-    }
-
-    /// Whether the first end raises `ready` in its mirror. On its own buffer that is a lease, which only a kernel
-    /// of the same call can revoke.
-    pub(super) fn mirrors_ready(&self, form: Form, peer: Option<&Arc<Peer>>, direct: bool) -> bool {
-        self.polls_with(peer) && form.order == Order::CudaStream && (form.blocking || !direct)
-    }
-
-    fn bind(&self, op: &Op, transfer: &Transfer) -> (Bindings, Unbound) {
-        let shared = &*self.shared;
-        let address = |flag: Option<&Flag>| flag.map_or(0, |flag| std::ptr::from_ref(flag) as u64);
-        let own_mirror = self.gpu.as_ref().zip(transfer.kit.slot).and_then(|(gpu, slot)| gpu.mirror(slot));
-        let (host_landing, device_landing) = (transfer.kit.host.as_ref(), transfer.kit.device.as_ref());
-        let on_host = |place| match place {
-            Place::Buffer => op.bytes.location.memory() != Memory::Device,
-            Place::Window => transfer.window.memory() != Memory::Device,
-            Place::Bounce => true,
-        };
-        let mut bindings = Bindings {
-            places: [Place::Buffer, Place::Window, Place::Bounce]
-                .map(|at| transfer.address_of(at, &op.bytes) as u64),
-            over_the_bus: transfer.plan.gpu_steps().any(|step| match *step {
-                Step::Copy { from, to, .. } => on_host(from) || on_host(to),
-                _ => *step == Step::Deliver && device_landing.is_none(),
-            }),
-            flags: [Signal::Ready, Signal::Done, Signal::Relay, Signal::Finished]
-                .map(|at| address(transfer.flag(at, shared))),
-            own_gate: address(transfer.own_slot(shared).map(|slot| &slot.done)),
-            scratch: own_mirror.map_or(0, Mirror::scratch),
-            device_landing: device_landing.map_or(0, |block| block.address()),
-            landing_len: device_landing
-                .map(|block| block.len)
-                .max(host_landing.map(|block| block.len))
-                .unwrap_or(0),
-            ..Bindings::default()
-        };
-        let mut unbound = Unbound::default();
-        if transfer.plan.gpu_steps().next().is_none() {
-            return (bindings, unbound);
-        }
-        let mut pin =
-            |segment: &Arc<Segment>| unbound.pins.extend((!segment.is_pinned()).then(|| Arc::clone(segment)));
-        host_landing.inspect(|block| pin(&block.memory));
-        if let Location::Shared(segment) = &op.bytes.location {
-            pin(segment);
-        }
-
-        if let Some(Visit::Shared(memory, index)) = &transfer.visit {
-            let (slot, terms) = (memory.slot(*index), memory.slot(*index).terms());
-            (bindings.own_gate, bindings.ticket) = (address(Some(&slot.ready)), terms.ticket);
-            let by_kernel = transfer.enters_by_kernel(self);
-            bindings.busy = if by_kernel { slot.visitor_busy().as_ptr() as u64 } else { 0 };
-            let ready = terms.mirrors_ready && (by_kernel || !transfer.direct);
-            bindings.lease = if ready && by_kernel { TAKES_LEASE } else { 0 };
-            let mirrors = memory.control().mirrors.get().filter(|_| self.polls_with(transfer.peer.as_ref()));
-            pin(&memory.slots);
-            match &transfer.window {
-                Spot::Mapped(_, segment) => pin(segment),
-                Spot::Exported(window) => unbound.window = Some(*window),
-                _ => {}
-            }
-            unbound.peer = transfer.peer.as_ref().map(|peer| peer.rank);
-            unbound.mirror = mirrors.map(|table| (table, *index, ready));
-        } else if let (Some(slot), Some(mirror)) = (transfer.own_slot(shared), own_mirror) {
-            let terms = slot.terms();
-            // A CPU that delivers raises no mirror.
-            let by_cpu = transfer.payload.is_some() || transfer.visit.is_some();
-            let done = !by_cpu && self.polls_with(op.what.peer.and_then(|rank| self.peer(rank)));
-            bindings.mirrors = [(terms.mirrors_ready, mirror.ready()), (done, mirror.done())]
-                .map(|(on, at)| if on { at } else { 0 });
-            bindings.ticket = terms.ticket;
-            bindings.lease = if terms.mirrors_ready && transfer.direct { GAVE_LEASE } else { 0 };
-        }
-        (bindings, unbound)
-    }
-
     /// Queues the work of a call: all phases if it `starts` its operations, and otherwise their wait. The
     /// operations have been marked as submitting, and are no longer so afterwards.
     pub(super) fn submit(
@@ -251,7 +159,8 @@ impl Endpoint {
         phases: impl Iterator<Item = Phase>,
     ) -> Result<Option<Point>> {
         for work in works.iter_mut() {
-            if let Err(error) = work.bind(self, gpu) {
+            let Work { unbound, bindings, import, .. } = work;
+            if let Err(error) = take(unbound).resolve(self, gpu, bindings, import) {
                 (work.plan, work.error) = (None, Some(error));
             }
         }
@@ -276,7 +185,8 @@ impl Endpoint {
             Ok(())
         };
         let queued = queue_all();
-        let end = caller.zip(held.turn.as_mut()).map(|(caller, turn)| caller.finish(turn)).transpose()?;
+        let end =
+            caller.as_mut().zip(held.turn.as_mut()).map(|(caller, turn)| caller.finish(turn)).transpose()?;
         if let Err(error) = queued {
             works.iter_mut().for_each(|work| work.error = Some(error.clone()));
         }
@@ -285,25 +195,6 @@ impl Endpoint {
 }
 
 impl Work {
-    fn bind(&mut self, endpoint: &Endpoint, gpu: &Gpu) -> Result<()> {
-        let Unbound { pins, peer, window, mirror } = take(&mut self.unbound);
-        pins.iter().try_for_each(|segment| segment.pin())?;
-        let Some(peer) = peer.and_then(|rank| endpoint.peer(rank)) else { return Ok(()) };
-        let mut import = |window| {
-            let (address, import) = gpu.mappings.import(peer, window)?;
-            import.into_iter().for_each(|import| self.imports.push(import));
-            Ok::<_, Error>(address)
-        };
-        if let Some(window) = window {
-            self.bindings.places[Place::Window as usize] = import(window)?;
-        }
-        if let Some((table, slot, ready)) = mirror {
-            let mirror = Mirror(import(table)? + u64::from(slot) * Mirror::SIZE);
-            self.bindings.mirrors = [if ready { mirror.ready() } else { 0 }, mirror.done()];
-        }
-        Ok(())
-    }
-
     fn queue(
         &mut self,
         gpu: &Gpu,
@@ -364,7 +255,7 @@ impl State {
             transfer.finish_due =
                 !transfer.plan.finish.is_empty() && (!form.blocking || form.order == Order::Host);
             if form.order == Order::CudaStream || transfer.plan.gpu_steps().next().is_some() {
-                let (bindings, unbound) = endpoint.bind(op, &transfer);
+                let (unbound, bindings) = (endpoint.bind(op, &mut transfer), transfer.bindings);
                 let Plan { worker, announce, moves, finish, .. } = &mut transfer.plan;
                 let finish = if transfer.finish_due { Steps::new() } else { take(finish) };
                 let plan = Plan {
@@ -390,7 +281,6 @@ impl State {
         if form.order == Order::Host {
             self.op(id).submitting = false;
             self.advance(endpoint, id, false);
-            endpoint.hand_over(self);
         } else {
             works.push(Work { id, ..Work::default() });
         }
@@ -432,9 +322,7 @@ impl State {
         op.submitting = false;
         if let (Some(transfer), Some(_)) = (&mut op.transfer, &work.plan) {
             transfer.bindings = work.bindings;
-            if !work.imports.is_empty() {
-                transfer.imports = take(&mut work.imports);
-            }
+            transfer.import = transfer.import.take().or(work.import.take());
             transfer.moved = work.moved.take();
         }
         // A stream that has no steps for an operation does not wait for it.
