@@ -165,7 +165,7 @@ fn a_queued_engine_copy_keeps_its_source(rank: &Rank) -> Outcome {
     };
     let (buffer, gate) = (rank.filled(end.kind, LONG, rank.rank() as u32)?, Gate::new(rank)?);
     rank.side.meet()?;
-    // Pinning the peer's memory, which the first transfer does, can wait for a running kernel.
+    // A first transfer maps and pins memory, which is kept out of the time that the gate has.
     let status = rank.transfer(end, &buffer, 0, true)?;
     assert_eq!(status.map(|status| status.path), Some(Path::Direct));
     rank.side.meet()?;

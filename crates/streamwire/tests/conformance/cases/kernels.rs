@@ -30,7 +30,7 @@ fn slow_kernels_around_every_transfer(rank: &Rank) -> Outcome {
     let (on, wrong) = (rank.on(stream), rank.alloc::<u32>(1, Memory::Device)?);
     for (kind, len) in [(Kind::Raw, 16), (Kind::Raw, LONG), (Kind::Pool, LONG)] {
         let (buffer, gate) = (rank.blank(kind, len)?, Gate::new(rank)?);
-        // The first transfers may map memory and grow pools, which can wait for a running kernel.
+        // The first pass maps memory and grows pools, which is kept out of the time that the gate has.
         for gate in [None, Some(gate)] {
             rank.trying((kind, len, gate.is_some()));
             rank.side.meet()?;
@@ -66,7 +66,7 @@ fn no_sm_finishes_while_every_sm_is_held(rank: &Rank) -> Outcome {
         rank.trying((len, send_first));
         let (buffer, gate) = (rank.blank(Kind::Raw, len)?, Gate::new(rank)?);
         rank.side.meet()?;
-        // A first transfer may pin memory, which can wait for a running kernel.
+        // A first transfer maps and pins memory, which is kept out of the time that the gate has.
         rank.transfer(rank.usual_end(), &buffer, 0, send_first)?;
         buffer.copy_from(&pattern(len, rank.rank() as u32))?;
         rank.side.meet()?;

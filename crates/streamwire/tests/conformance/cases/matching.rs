@@ -175,7 +175,7 @@ fn a_send_is_seen_when_it_is_called(rank: &Rank) -> Outcome {
     let (end, gate) = (rank.usual_end(), Gate::new(rank)?);
     let buffer = rank.blank(end.kind, LONG)?;
     rank.side.meet()?;
-    // A first transfer may map memory, which can wait for a running kernel.
+    // A first transfer maps and pins memory, which is kept out of the time that the gate has.
     rank.transfer(end, &buffer, 0, true)?;
     buffer.copy_from(&pattern(LONG, rank.rank() as u32))?;
     rank.side.meet()?;
