@@ -286,6 +286,9 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_
 // One long copy, on the whole GPU. It never parks: the launch before it has done the waiting.
 extern "C" __global__ void __launch_bounds__(512, 2) sw_bulk_move(const __grid_constant__ Batch<1> batch) {
   const Move& move = batch.moves[0];
+  // The verdict is a trip to memory, which the block's tile can share. A prefetch is harmless if the move has failed.
+  const u64 line = (blockIdx.x * (u64)blockDim.x + threadIdx.x) * 128;
+  if (line < move.len && !(move.options & (kFar | kDelivers))) asm volatile("prefetch.global.L2 [%0];" ::"l"(move.from + line));
   await_predecessor();
   const u64 verdict = move.awaited ? verdict_from(move, __ldcg(&move.scratch->verdict_of)) : kUp;
   const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
@@ -12,7 +12,20 @@ use crate::error::{Error, ErrorKind};
 /// The root of a failure. Operations that fail in its wake share it, so that it is reported once.
 pub(crate) struct Failure {
     error: Error,
-    seen: AtomicBool,
+    /// The [`Era`] that its report began, or zero.
+    seen: AtomicU64,
+}
+
+/// Counts reports. A failure spoils what was queued behind it before its report, however late that is found out.
+#[derive(Clone, Copy)]
+pub(crate) struct Era(u64);
+
+static REPORTS: AtomicU64 = AtomicU64::new(0);
+
+impl Era {
+    pub fn now() -> Self {
+        Self(REPORTS.load(Ordering::Acquire))
+    }
 }
 
 /// Failures that no handle will report, and the process that they belong to.
@@ -20,7 +33,7 @@ static ORPHANS: Mutex<(u32, Vec<Arc<Failure>>)> = Mutex::new((0, Vec::new()));
 
 impl Failure {
     pub fn new(error: Error) -> Arc<Self> {
-        Arc::new(Self { error, seen: AtomicBool::new(false) })
+        Arc::new(Self { error, seen: AtomicU64::new(0) })
     }
 
     pub fn error(&self) -> &Error {
@@ -28,12 +41,17 @@ impl Failure {
     }
 
     pub fn is_seen(&self) -> bool {
-        self.seen.load(Ordering::Acquire)
+        self.seen.load(Ordering::Acquire) != 0
+    }
+
+    pub fn was_seen_by(&self, era: Era) -> bool {
+        (1..=era.0).contains(&self.seen.load(Ordering::Acquire))
     }
 
     /// The error, for a call that is about to return it.
     pub fn report(&self) -> Error {
-        self.seen.store(true, Ordering::Release);
+        let era = REPORTS.fetch_add(1, Ordering::AcqRel) + 1;
+        let _ = self.seen.compare_exchange(0, era, Ordering::AcqRel, Ordering::Acquire);
         self.error.clone()
     }
 

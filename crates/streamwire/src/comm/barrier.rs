@@ -20,6 +20,7 @@ pub(super) struct Count(AtomicU32);
 pub(super) fn run(comm: &Comm, stream: Option<Stream<'_>>) -> Result<()> {
     let (rank, size) = (comm.rank(), comm.size());
     let call = Call { context: CONTEXT, ..comm.call("barrier", stream, true) };
+    comm.endpoint().check_stream(stream)?;
     let tag = comm.membership.barriers.0.fetch_add(1, Ordering::Relaxed);
     let empty =
         |sends, peer| once(Item { argument: None, sends, peer: Source::Rank(peer % size), tag: Some(tag) });
@@ -28,17 +29,17 @@ pub(super) fn run(comm: &Comm, stream: Option<Stream<'_>>) -> Result<()> {
         other => other.wait(None).map(drop),
     };
 
-    let mut distances =
-        std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|&distance| distance < size);
-    let round = |distance| {
-        comm.start_many(call, empty(true, rank + distance), empty(false, rank + size - distance), finish)
-            .map(drop)
-    };
-    distances.try_for_each(round).inspect_err(|_| {
-        // The ranks of the later rounds would wait for ever.
-        let key = Key { context: CONTEXT, source: rank as u32, tag };
-        distances.for_each(|distance| {
-            comm.endpoint().send_failure(((rank + distance) % size) as u32, key, call.deadline)
-        });
-    })
+    let mut distances = (0..usize::BITS).map(|round| 1 << round).take_while(|&distance| distance < size);
+    while let Some(distance) = distances.next() {
+        let (send, recv) = (empty(true, rank + distance), empty(false, rank + size - distance));
+        if let Err(error) = comm.start_many(call, send, recv, finish) {
+            // The ranks of the rounds that are left would wait for ever.
+            let key = Key { context: CONTEXT, source: rank as u32, tag };
+            for distance in once(distance).chain(distances) {
+                comm.endpoint().send_failure(((rank + distance) % size) as u32, key, call.deadline);
+            }
+            return Err(error);
+        }
+    }
+    Ok(())
 }

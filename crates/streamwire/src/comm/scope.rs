@@ -52,7 +52,11 @@ impl<'env> Scope<'env> {
     fn start(&self, name: &'static str, item: Item<'env>) -> Result<Request<'_>> {
         let mut ticket = self.comm.start_one(self.comm.call(name, None, false), item)?;
         if let Ticket::Pending(handle) = &mut ticket {
-            self.keepers.lock().push(handle.split_borrow());
+            let mut keepers = self.keepers.lock();
+            if keepers.len() == keepers.capacity() {
+                keepers.retain(|keeper| !keeper.is_spent());
+            }
+            keepers.push(handle.split_borrow());
         }
         Request::new(self.comm, ticket, false)
     }

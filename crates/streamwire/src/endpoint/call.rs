@@ -18,6 +18,7 @@ use super::submit::{Target, Work};
 use crate::address::{Source, Status};
 use crate::buffer::argument::Argument;
 use crate::error::{Operation, Result};
+use crate::failure::Era;
 use crate::scratch::{Scratch, spare};
 use crate::stream::Stream;
 
@@ -67,7 +68,10 @@ impl Call<'_> {
 impl State {
     /// Matches one entry. It changes nothing if it stalls.
     fn try_post(&mut self, endpoint: &Endpoint, entry: &mut Entry<'_>) -> Result<Posted, Stall> {
-        self.admit(entry.what)?;
+        // A call with more messages has been admitted as a whole.
+        if entry.alone || self.refusal.is_some() {
+            self.admit(entry.what)?;
+        }
         if self.ops.len() >= ENTRIES {
             return Err(Stall::Limit(Limit::Operations));
         }
@@ -96,6 +100,7 @@ impl State {
             lease: entry.lease.take(),
             behind: std::mem::take(&mut entry.behind),
             ordered,
+            eras: [Era::now(); 2],
             deadline: entry.deadline,
             status,
             failed: None,
@@ -140,6 +145,11 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Fails if calls cannot be queued on `stream`.
+    pub fn check_stream(&self, stream: Option<Stream<'_>>) -> Result<()> {
+        Target::new(self, stream).map(drop)
+    }
+
     /// Like [`Self::start`], for a call with one message.
     pub fn start_one<'a>(self: &Arc<Self>, call: Call<'a>, item: Item<'a>) -> Result<Ticket> {
         let mut entries = [self.check_item(&call, item)?];
@@ -182,6 +192,11 @@ impl Endpoint {
             return Err(failure.report());
         }
 
+        if !alone {
+            let mut state = self.state.lock();
+            entries.iter().filter(|entry| !entry.null).try_for_each(|entry| state.admit(entry.what))?;
+        }
+
         let (mut works, mut quick, mut stalled) = (Scratch::<Work>::borrow(&WORK_LIST), None, None);
         for entry in entries.iter_mut().filter(|entry| !entry.null) {
             let posted = self.persist(entry.what, entry.deadline, alone, &mut stalled, |state| {
@@ -200,6 +215,10 @@ impl Endpoint {
                 Ok(())
             });
             entry.error = posted.err().map(|error| error.during(entry.what));
+            if entry.error.is_some() && entry.what.sends && !alone {
+                // The rest of the call goes on, and may wait for a peer that waits for this.
+                self.send_failure(entry.what.peer.unwrap_or_default(), entry.key(self), call.deadline);
+            }
         }
         if let Some(quick) = &quick {
             entries[0].error =

@@ -154,7 +154,9 @@ impl State {
         let mut others = (0..self.channels.len() as u32).filter(|&rank| rank != endpoint.rank);
         let unmourned =
             others.clone().find(|rank| channel(rank).fate == Fate::Died && !channel(rank).mourned);
-        unmourned.or_else(|| others.clone().all(|rank| silent(&rank)).then(|| others.next()).flatten())
+        // Alone, a rank can still hear from itself, until it closes.
+        let last = others.clone().next().unwrap_or(endpoint.rank);
+        unmourned.or_else(|| (silent(&last) && others.all(|rank| silent(&rank))).then_some(last))
     }
 
     pub fn has_chores(&self, endpoint: &Endpoint) -> bool {
@@ -282,6 +284,10 @@ impl State {
             && !transfer.released
             && transfer.slots(&endpoint.shared).any(|(slot, end)| slot.is_held(end));
         if !transfer.copying && !held {
+            if transfer.role == Role::Expect && !transfer.released {
+                // A copy that is queued goes ahead, and must not bring an older message.
+                transfer.clear_landing(endpoint, 0);
+            }
             let parting = if gone { Parting::Gone } else { Parting::Alive };
             transfer.slots(&endpoint.shared).for_each(|(slot, end)| slot.release(end, parting));
             transfer.released = true;

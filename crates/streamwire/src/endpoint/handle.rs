@@ -17,7 +17,7 @@ use super::submit::Target;
 use crate::address::Status;
 use crate::buffer::uses::Lease;
 use crate::error::{Error, Result};
-use crate::failure::Failure;
+use crate::failure::{Era, Failure};
 use crate::idle::poll_until;
 use crate::stream::Stream;
 
@@ -29,7 +29,7 @@ pub(crate) struct Handle {
     endpoint: Arc<Endpoint>,
     /// `None` once it has been let go.
     id: Option<OpId>,
-    /// It is the handle that the call gave out.
+    /// It is the handle that the call gave out, and not a scope's.
     primary: bool,
     /// The buffer is a plain borrow, so nothing may return before the operation is over.
     borrowed: bool,
@@ -108,7 +108,8 @@ impl Handle {
         Self { endpoint: Arc::clone(endpoint), id: Some(id), primary: true, borrowed }
     }
 
-    /// Moves the duty to outlast a borrowed buffer to a second handle, which waits when it is dropped.
+    /// Moves the duty to outlast the buffer's borrow to a second handle. Dropping that one abandons the operation
+    /// and waits for it.
     pub fn split_borrow(&mut self) -> Self {
         self.endpoint.state.lock().op(self.id()).holders += 1;
         let borrowed = std::mem::take(&mut self.borrowed);
@@ -144,6 +145,13 @@ impl Handle {
                 .look(state, self.id(), true)
                 .map(|outcome| if seen { Ok(()) } else { outcome.map(drop) })
         })
+    }
+
+    /// Whether the operation is over, with nothing to report.
+    pub fn is_spent(&self) -> bool {
+        let mut state = self.endpoint.state.lock();
+        let op = state.op(self.id());
+        op.over && op.failed.as_ref().is_none_or(|failed| failed.root.is_seen())
     }
 
     /// Blocks until the operation is matched.
@@ -184,7 +192,7 @@ impl Handle {
             return op.outcome().map(drop);
         }
         let form = op.form;
-        op.ordered = target.lane().map(|lane| lane.next());
+        (op.ordered, op.eras[1]) = (target.lane().map(|lane| lane.next()), Era::now());
         let mut works = [state.take_finish(endpoint, id)];
         state.doom_if_hopeless(endpoint, id);
         drop(state);
@@ -221,7 +229,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
-        if self.borrowed {
+        if self.borrowed || !self.primary {
             self.abandon();
             self.endpoint.block_on(None, None, |state| state.op(id).over.then_some(()));
         }

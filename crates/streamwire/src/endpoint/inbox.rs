@@ -119,11 +119,7 @@ impl State {
     fn receive_in_place(&mut self, id: OpId, envelope: &Envelope, fill: impl FnOnce(&mut [u8])) -> bool {
         let op = self.op(id);
         let fits = envelope.body == Body::Inline && envelope.len <= op.bytes.len as u64;
-        if !(fits
-            && op.transfer.is_none()
-            && !op.doomed
-            && op.behind.iter().all(|point| point.is_behind_us()))
-        {
+        if !(fits && op.transfer.is_none() && !op.doomed && op.is_reached() && op.spoiler().is_none()) {
             return false;
         }
         // SAFETY: a receive without a transfer is into host memory, which it has leased or borrowed, and whatever
@@ -251,7 +247,7 @@ impl State {
 }
 
 impl Transfer {
-    fn clear_landing(&self, endpoint: &Endpoint, len: u64) {
+    pub fn clear_landing(&self, endpoint: &Endpoint, len: u64) {
         if let (Some(slot), Some(landing)) = (self.own_slot(&endpoint.shared), &self.kit.host) {
             // SAFETY: the landing is this receive's, and its GPU reads none of it before `done` is raised.
             unsafe { super::send::clear_tail(slot, landing.address(), len, landing.len) };

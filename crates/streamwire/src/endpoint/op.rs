@@ -17,7 +17,7 @@ use crate::buffer::uses::{Dependencies, Lease};
 use crate::cuda::mappings::Import;
 use crate::cuda::submission::Bindings;
 use crate::error::{Error, Operation, Result};
-use crate::failure::Failure;
+use crate::failure::{Era, Failure};
 use crate::link::peer::Peer;
 use crate::link::segment::Segment;
 use crate::link::shared::Shared;
@@ -36,6 +36,8 @@ pub(super) struct Op {
     pub behind: Dependencies,
     /// Where its stream waits for it, once that is queued.
     pub ordered: Option<Point>,
+    /// When it was started, and when its wait was queued.
+    pub eras: [Era; 2],
     pub deadline: Option<Instant>,
     /// Known once it is matched.
     pub status: Option<Status>,
@@ -88,9 +90,11 @@ impl Op {
         self.behind.iter().all(Point::is_reached)
     }
 
-    /// An unreported failure that it is queued behind.
+    /// A failure that it was queued behind before the user had heard of it.
     pub fn spoiler(&self) -> Option<Arc<Failure>> {
-        self.behind.iter().chain(&self.ordered).find_map(Point::failure)
+        let [started, waited] = self.eras;
+        let ahead = self.behind.iter().find_map(|point| point.failure_as_of(started));
+        ahead.or_else(|| self.ordered.as_ref()?.failure_as_of(waited))
     }
 
     /// Whether a receive on the board needs the progress thread for a message that arrives inline.
@@ -255,7 +259,9 @@ impl Transfer {
         let staged_here = self.visit.is_some() && !self.direct && self.window.memory() != Memory::Device;
         match self.role {
             Role::Local => true,
-            Role::Transmit(_) => false,
+            Role::Transmit(_) => {
+                !self.has_cpu_steps() || self.copying && self.next + 1 == self.plan.cpu.len()
+            }
             Role::Offer => up(Signal::Done) || self.own_slot(shared).is_some_and(Slot::is_left),
             Role::Fetch | Role::Expect if staged_here => up(Signal::Ready),
             Role::Fetch | Role::Expect | Role::Push => up(Signal::Done),

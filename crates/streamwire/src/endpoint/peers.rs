@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::key::Key;
 use streamwire_proto::ring::{Body, Envelope};
@@ -30,6 +31,8 @@ pub(super) struct Rank {
     peer: OnceLock<Arc<Peer>>,
     fate: Arc<FateCell>,
     dialled: AtomicBool,
+    /// Held from answering its hello until it is attached, in which time it may send and be gone.
+    greeting: Mutex<()>,
     mirrors: OnceLock<Mapped>,
 }
 
@@ -92,6 +95,7 @@ impl Endpoint {
         let answered =
             self.hub.dial(rank, &self.cards[rank as usize].name, self.hello(rank), self.memory_to_share());
         known.dialled.store(answered.is_ok(), Ordering::Release);
+        let _greeted = known.greeting.lock();
         if !answered? && known.peer.get().is_none() {
             self.disconnected(rank);
         }
@@ -212,6 +216,7 @@ impl Listener for Endpoint {
             answer();
             return Ok(());
         }
+        let _greeting = self.ranks[rank as usize].greeting.lock();
         let memory = memory.map(|fd| Shared::attach(fd, self.size())).transpose()?;
         answer();
         self.attach(rank, can_read && self.can_read(rank), memory, Some(Arc::clone(socket)));

@@ -42,8 +42,8 @@ struct Routed {
 }
 
 impl State {
-    fn room(&mut self, endpoint: &Endpoint, peer: &Peer) -> Result<(), Stall> {
-        let (channel, limit) = (self.channel(peer.rank), endpoint.config.unreceived_limit);
+    fn room(&mut self, endpoint: &Endpoint, peer: &Peer, limit: u64) -> Result<(), Stall> {
+        let channel = self.channel(peer.rank);
         let room = match &peer.memory {
             Some(memory) => channel.producer.room(memory.ring_from(endpoint.rank), limit),
             None if channel.sent - channel.received < limit => Ok(()),
@@ -52,7 +52,7 @@ impl State {
         room.map_err(|full| if full == Full::Cells { Stall::Peer } else { Stall::Limit(Limit::Unreceived) })
     }
 
-    /// With no `bytes`, announces a message that has failed.
+    /// With no `bytes`, announces a message that has failed, which no limit holds back.
     pub fn send_inline(
         &mut self,
         endpoint: &Endpoint,
@@ -60,7 +60,7 @@ impl State {
         key: Key,
         bytes: Option<&[u8]>,
     ) -> Result<(), Stall> {
-        self.room(endpoint, peer)?;
+        self.room(endpoint, peer, bytes.map_or(u64::MAX, |_| endpoint.config.unreceived_limit))?;
         let (body, bytes) = bytes.map_or((Body::Failed, &[][..]), |bytes| (Body::Inline, bytes));
         let envelope = Envelope { key, len: bytes.len() as u64, body, path: Path::Inline, claim: None };
         self.channel(peer.rank).producer.push(peer.shared().ring_from(endpoint.rank), &envelope, bytes);
@@ -122,7 +122,7 @@ impl State {
                 .send_inline(endpoint, peer, key, Some(bytes))
                 .map(|()| Posted::Done(status(Path::Inline)));
         }
-        self.room(endpoint, peer)?;
+        self.room(endpoint, peer, endpoint.config.unreceived_limit)?;
         let Some(memory) = &peer.memory else {
             let transfer = self.transmit(endpoint, entry, peer)?;
             return Ok(self.enter(

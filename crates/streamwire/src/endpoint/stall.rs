@@ -71,7 +71,11 @@ impl Endpoint {
             if limit.is_none() || now - *stalled.get_or_insert(now) < self.config.patience {
                 return None;
             }
-            if !alone || self.open_requests.load(Ordering::Relaxed) > 0 {
+            // Only the program can let go of its receipts and requests.
+            if !alone
+                || matches!(limit, Some(Limit::Operations))
+                || self.open_requests.load(Ordering::Relaxed) > 0
+            {
                 return Some(Err(Error::new(ErrorKind::Limit, describe())));
             }
             if !std::mem::replace(&mut warned, true) {

@@ -36,8 +36,9 @@ impl Ranks {
             let mut command = Command::new(&job.program);
             command.args(&job.args);
             if std::env::var_os(MAX_CONNECTIONS).is_none() {
-                // The clients of an MPS server share its hardware queues.
-                command.env(MAX_CONNECTIONS, if job.mps { "8" } else { "32" });
+                // The clients of an MPS server share its hardware queues, and fail to start once none is left.
+                let queues = if job.mps { (64 / job.ranks).clamp(2, 8) } else { 32 };
+                command.env(MAX_CONNECTIONS, queues.to_string());
             }
             command.envs(job.env.iter().cloned());
             command.env(wire::RANK, rank.to_string()).env(wire::LOCAL_RANK, rank.to_string());

@@ -11,9 +11,11 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::cuda::memory::Pin;
 use crate::error::Result;
-use crate::failure::Failure;
+use crate::failure::{Era, Failure};
 
 const CLOCKS_PER_PAGE: usize = 512;
+/// A failure may be reported before all that it spoils has been failed, so its taint is kept a while longer.
+const OLD_TAINTS: usize = 64;
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -136,7 +138,10 @@ impl Lane {
     /// It must be called before the stream can get past `last_good`.
     pub fn taint(&self, last_good: u64, failure: &Arc<Failure>) {
         let mut trouble = self.trouble.lock();
-        trouble.taints.retain(|(_, known)| !known.is_seen());
+        if trouble.taints.len() >= OLD_TAINTS {
+            let recent = trouble.taints.len() - OLD_TAINTS / 2;
+            trouble.taints.extract_if(..recent, |(_, known)| known.is_seen()).for_each(drop);
+        }
         if trouble.taints.iter().any(|(from, known)| *from <= last_good && Arc::ptr_eq(known, failure)) {
             return;
         }
@@ -179,18 +184,18 @@ impl Point {
 
     /// A failure ahead of this point that the user has not been told of.
     pub fn failure(&self) -> Option<Arc<Failure>> {
-        self.lane
-            .tainted
-            .load(Ordering::Acquire)
-            .then(|| self.failure_in(&self.lane.trouble.lock()))
-            .flatten()
+        self.failure_as_of(Era::now())
     }
 
-    fn failure_in(&self, trouble: &Trouble) -> Option<Arc<Failure>> {
-        let mut taints = trouble.taints.iter();
-        taints
-            .find(|(from, failure)| *from < self.value && !failure.is_seen())
-            .map(|taint| Arc::clone(&taint.1))
+    /// A failure ahead of this point that the user had not been told of in `era`.
+    pub fn failure_as_of(&self, era: Era) -> Option<Arc<Failure>> {
+        let tainted = self.lane.tainted.load(Ordering::Acquire);
+        tainted.then(|| self.failure_in(&self.lane.trouble.lock(), era)).flatten()
+    }
+
+    fn failure_in(&self, trouble: &Trouble, era: Era) -> Option<Arc<Failure>> {
+        let spoils = |(from, failure): &&(u64, Arc<Failure>)| *from < self.value && !failure.was_seen_by(era);
+        trouble.taints.iter().find(spoils).map(|(_, failure)| Arc::clone(failure))
     }
 
     /// Records that what comes after `follower` depends on this point, and so shares its failures.
@@ -200,7 +205,7 @@ impl Point {
         if trouble.followers.len() == trouble.followers.capacity() {
             trouble.followers.retain(|(value, _)| *value > now);
         }
-        let failure = self.failure_in(&trouble);
+        let failure = self.failure_in(&trouble, Era::now());
         trouble.followers.push((self.value, follower.clone()));
         drop(trouble);
         if let Some(failure) = failure {

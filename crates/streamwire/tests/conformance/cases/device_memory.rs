@@ -197,7 +197,8 @@ fn a_rank_that_is_always_parked_gets_staged_messages(rank: &Rank) -> Outcome {
     assert_eq!(wrong.to_vec()?, [0]);
     let direct = paths.iter().take_while(|&&path| path == Path::Direct).count();
     assert!((1..=MAPPING_LIMIT / BLOCK).contains(&direct), "{paths:?}");
-    assert!(paths[direct..].iter().all(|&path| path == Path::Staged(Reason::MappingLimit)), "{paths:?}");
+    let still_mapped = [Reason::MappingLimit, Reason::AddressReused].map(Path::Staged);
+    assert!(paths[direct..].iter().all(|path| still_mapped.contains(path)), "{paths:?}");
     Ok(())
 }
 

@@ -20,6 +20,8 @@ pub fn cases() -> Vec<Case> {
         case!(host_tasks_run_between_kernels).gpu(),
         case!(streams_wait_for_each_other).gpu(),
         case!(a_device_buffer_orders_its_streams).gpu(),
+        // Threads of one process share the legacy stream.
+        case!(default_streams_carry_transfers).gpu().needs(|setup| !setup.threads()),
     ]
 }
 
@@ -184,5 +186,21 @@ fn a_device_buffer_orders_its_streams(rank: &Rank) -> Outcome {
     let _guard = buffer.write_on(stream)?;
     assert_fails(rank.send(&buffer, rank.peer(), 0), &[ErrorKind::Busy], "guard");
     assert_fails(buffer.read(), &[ErrorKind::Invalid], "device memory");
+    Ok(())
+}
+
+fn default_streams_carry_transfers(rank: &Rank) -> Outcome {
+    let (Gpu { context, kernels, .. }, peer) = (rank.gpu(), rank.peer());
+    for (stream, len) in [context.default_stream(), context.per_thread_stream()]
+        .iter()
+        .flat_map(|one| [(one, INLINE), (one, LONG)])
+    {
+        rank.trying((stream.cu_stream(), len));
+        let (data, into) = (rank.blank(Kind::Raw, len)?, rank.blank(Kind::Raw, len)?);
+        rank.side.meet()?;
+        kernels.fill(stream, &data, rank.rank() as u32, SLOW)?;
+        rank.on(stream).exchange([(&data, peer, 0)], [(&into, peer, 0)])?;
+        assert_holds(&into, peer as u32)?;
+    }
     Ok(())
 }

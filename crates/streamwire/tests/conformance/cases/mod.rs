@@ -10,6 +10,7 @@ mod kernels;
 mod limits;
 mod matching;
 mod programs;
+mod recovery;
 mod requests;
 mod resources;
 
@@ -29,6 +30,7 @@ pub fn all() -> Vec<Case> {
         limits::cases,
         resources::cases,
         failures::cases,
+        recovery::cases,
     ];
     topics.into_iter().flat_map(|cases| cases()).collect()
 }
