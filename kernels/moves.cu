@@ -200,16 +200,20 @@ __device__ void copy_words(const char* from, char* to, u64 len, u32 block, u32 b
   }
 }
 
+__device__ u64 target(u64 verdict) { return verdict >> 56 & 3; }
+
+__device__ u64 length(const Move& move, u64 verdict) {
+  if (verdict == kFailed) return 0;
+  if (!(move.options & kDelivers)) return move.len;
+  return target(verdict) ? min(move.len, verdict & ((1ull << 56) - 1)) : 0;
+}
+
 template <int Unroll>
 __device__ void copy(const Move& move, u64 verdict, u32 block) {
-  if (verdict == kFailed) return;
-  const char* from = move.from;
-  u64 len = move.len;
-  if (move.options & kDelivers) {
-    const u64 target = verdict >> 56 & 3;
-    if (target != kDeviceLanding) from = move.from_host_landing;
-    len = target ? min(len, verdict & ((1ull << 56) - 1)) : 0;
-  }
+  const u64 len = length(move, verdict);
+  if (len == 0) return;
+  const bool from_host = move.options & kDelivers && target(verdict) != kDeviceLanding;
+  const char* from = from_host ? move.from_host_landing : move.from;
   const u64 skew = (u64)from ^ (u64)move.to;
   if (skew % 16 == 0) copy_words<uint4, Unroll>(from, move.to, len, block, move.blocks);
   else if (skew % 4 == 0) copy_words<u32, Unroll>(from, move.to, len, block, move.blocks);
@@ -233,7 +237,7 @@ __device__ bool is_last(u32* count, u32 of, bool far) {
 // One thread of each block, once the block has copied.
 __device__ void conclude(const Launch& launch, const Move& move, u64 verdict, bool wary) {
   const bool far = move.options & kFar;
-  fence(far);
+  if (move.blocks > 1 || length(move, verdict) > 0 || launch.moves_with_blocks > 1) fence(far);
   if (!is_last(&move.scratch->blocks_done, move.blocks, far)) return;
   if (verdict != kFailed) raise(move, wary);
   if (!launch.finished) return;
@@ -279,18 +283,24 @@ __device__ void run(const Batch<N>& batch) {
 }
 
 // A launch costs more with larger arguments, so single calls have small batches of their own.
-extern "C" __global__ void __launch_bounds__(256, 4) sw_one_move(const __grid_constant__ Batch<1> batch) { run(batch); }
-extern "C" __global__ void __launch_bounds__(256, 4) sw_two_moves(const __grid_constant__ Batch<2> batch) { run(batch); }
-extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_constant__ Batch<32> batch) { run(batch); }
+extern "C" __global__ void __launch_bounds__(256, 4) sw_one_move(const __grid_constant__ Batch<1> batch) {
+  run(batch);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4) sw_two_moves(const __grid_constant__ Batch<2> batch) {
+  run(batch);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_constant__ Batch<32> batch) {
+  run(batch);
+}
 
 // One long copy, on the whole GPU. It never parks: the launch before it has done the waiting.
 extern "C" __global__ void __launch_bounds__(512, 2) sw_bulk_move(const __grid_constant__ Batch<1> batch) {
   const Move& move = batch.moves[0];
-  // The verdict is a trip to memory, which the block's tile can share. A prefetch is harmless if the move has failed.
-  const u64 line = (blockIdx.x * (u64)blockDim.x + threadIdx.x) * 128;
-  if (line < move.len && !(move.options & (kFar | kDelivers))) asm volatile("prefetch.global.L2 [%0];" ::"l"(move.from + line));
   await_predecessor();
-  const u64 verdict = move.awaited ? verdict_from(move, __ldcg(&move.scratch->verdict_of)) : kUp;
+  // Through L1, so that only an SM's first block pays a trip to memory for it.
+  const u64 verdict = move.awaited ? verdict_from(move, __ldca(&move.scratch->verdict_of)) : kUp;
   const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);
   copy<8>(move, verdict, blockIdx.x);
   __syncthreads();
