@@ -57,3 +57,10 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::stream::cpu::CpuStream;
 pub use self::stream::task::{Access, Reads, Writes};
 pub use self::stream::{Stream, StreamExt};
+
+/// Runs the examples of the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/messages.md")]
+#[doc = include_str!("../../../docs/buffers.md")]
+struct Manual;

@@ -11,7 +11,7 @@ use streamwire_proto::step::{delivered, is_landed};
 
 use crate::seeded;
 
-const REASONS: [Reason; 10] = [
+const REASONS: [Reason; 11] = [
     Reason::Eager,
     Reason::Strict,
     Reason::NoSharedMemory,
@@ -22,6 +22,7 @@ const REASONS: [Reason; 10] = [
     Reason::MappingLimit,
     Reason::MixedMemory,
     Reason::ToSelf,
+    Reason::AddressReused,
 ];
 
 /// Few, so that lengths and limits are often equal, or one apart.

@@ -221,7 +221,9 @@ impl Handle {
         if state.op(id).transfer.as_ref().is_some_and(|transfer| transfer.finish_due) {
             endpoint.finish_aside(&mut state, id);
         }
+        state.op(id).has_waiter &= !self.primary;
         state.advance(endpoint, id, false);
+        endpoint.hand_over(&state);
         drop(state);
     }
 }

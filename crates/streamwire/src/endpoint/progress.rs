@@ -77,12 +77,19 @@ impl State {
     }
 
     /// Whether some operation would stand still if no thread made passes.
-    fn needs_service(&self) -> bool {
+    fn needs_service(&self, endpoint: &Endpoint) -> bool {
         let unattended = |&id: &OpId| {
             let op = &self.ops[id as usize];
             // A CPU stream makes a pass itself when it reaches one.
             let early = op.form.order == Order::CpuStream && op.waker.is_none() && !op.is_reached();
-            !op.over && (op.failed.is_some() || !op.is_attended() && !early)
+            // Only the request's own wait depends on a short message that is staged.
+            let short = op.status.is_some_and(|status| status.nbytes as u64 <= endpoint.policy.eager_limit);
+            let can_wait = short
+                && !op.what.sends
+                && op.form.order == Order::Host
+                && op.has_waiter
+                && op.waker.is_none();
+            !op.over && (op.failed.is_some() || !(op.is_attended() || early || can_wait))
         };
         !self.doomed.is_empty() || self.chores || self.active.iter().any(unattended)
     }
@@ -121,7 +128,7 @@ impl Endpoint {
 
     /// Leaves what is under way to the progress thread, unless a waiting thread looks after it.
     pub(super) fn hand_over(&self, state: &State) {
-        if state.pollers == 0 && state.needs_service() {
+        if state.pollers == 0 && state.needs_service(self) {
             self.wake_progress_thread();
         }
     }
@@ -229,7 +236,7 @@ impl Endpoint {
                 MutexGuard::bump(&mut state);
                 continue;
             }
-            let polls = state.pollers == 0 && (state.needs_service() || state.has_mail(self));
+            let polls = state.pollers == 0 && (state.needs_service(self) || state.has_mail(self));
             bell.set_attentive(polls || state.prompt_receives > 0);
             let nap =
                 if polls { MutexGuard::unlocked(&mut state, || idle.pause(8, || false)) } else { Some(TICK) };

@@ -8,6 +8,8 @@ use rustix::process::Signal;
 pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long processes get to exit by themselves.
 const GRACE: Duration = Duration::from_secs(1);
+/// The same for MPS clients, whose contexts can take seconds to close.
+const MPS_GRACE: Duration = Duration::from_secs(5);
 /// How long they get to act on a signal that they can catch.
 const SIGNAL_GRACE: Duration = Duration::from_secs(3);
 /// SIGKILL is repeated, to catch a process that was forked while the last one was on its way.
@@ -40,7 +42,7 @@ impl Stop {
     pub(super) fn due(&mut self, drained: bool, now: Instant) -> Option<Signal> {
         if self.draining && (drained || self.deadline <= now) {
             self.draining = false;
-            self.deadline = now + GRACE;
+            self.deadline = now + MPS_GRACE;
         }
         (self.deadline <= now).then_some(self.next)
     }
