@@ -16,7 +16,7 @@
 //!     theirs.to_vec()
 //! })?;
 //! assert_eq!(received, [[1; 4], [0; 4]]);
-//! # streamwire::Result::Ok(())
+//! # Ok::<(), streamwire::Error>(())
 //! ```
 //!
 //! Start with [`init`] and [`Comm`].

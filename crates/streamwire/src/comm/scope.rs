@@ -33,7 +33,7 @@ impl Comm {
     ///     request.wait()
     /// })?;
     /// assert_eq!(received, [1, 2, 3]);
-    /// # streamwire::Result::Ok(())
+    /// # Ok::<(), streamwire::Error>(())
     /// ```
     ///
     /// If `body` fails or panics, its receives that have no message yet are withdrawn.

@@ -86,7 +86,7 @@ impl CpuStream {
     /// let stream = CpuStream::new()?;
     /// stream.run((x.reads(), y.writes()), |(x, y)| y.copy_from_slice(x))?;
     /// assert_eq!(y.to_vec()?, [1, 2, 3]);
-    /// # streamwire::Result::Ok(())
+    /// # Ok::<(), streamwire::Error>(())
     /// ```
     ///
     /// It also waits for work on other streams that uses those buffers. A panic in it fails the stream, as a
