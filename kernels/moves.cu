@@ -24,8 +24,9 @@ constexpr u64 kSeeHost = 3ull << kTargetShift;
 // For `ready` on a user's buffer the code is a lease, which the mover takes or the owner revokes.
 constexpr u64 kTaken = 1;
 constexpr u64 kRevoked = 2;
-// About six microseconds between looks at the host.
-constexpr int kMirrorPolls = 20;
+// Some forty microseconds between looks at the host: a look holds up a flag that rises meanwhile, so the first
+// comes only when a busy peer's message is overdue.
+constexpr int kMirrorPolls = 128;
 
 enum Options : u32 {
   kTakesLease = 1,    // the wait is for a leased `ready`
@@ -83,6 +84,18 @@ struct Batch {
 __device__ u64 load(const u64* word) { return *(const volatile u64*)word; }
 __device__ void store(u64* word, u64 value) { *(volatile u64*)word = value; }
 
+// Unlike a fence, these do not wait for the thread's earlier writes.
+__device__ u64 acquire(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+__device__ bool acquire_by_swap(u64* word, u64 from, u64 to) {
+  u64 old;
+  asm volatile("atom.acquire.sys.cas.b64 %0, [%1], %2, %3;" : "=l"(old) : "l"(word), "l"(from), "l"(to) : "memory");
+  return old == from;
+}
+
 __device__ void fence(bool far) {
   if (far) asm volatile("fence.acq_rel.sys;" ::: "memory");
   else asm volatile("fence.acq_rel.gpu;" ::: "memory");
@@ -100,6 +113,7 @@ __device__ void admit_successor() {
 #endif
 }
 
+// This need not await the predecessor: no kernel admits its successor before it has stored a failure.
 __device__ bool is_wary(const Launch& launch) { return launch.wary | (load(launch.failure_seen) != 0); }
 __device__ i64 gate(const Move& move) { return (i64)load(move.flag + 1); }
 __device__ bool is_current(const Move& move, u64 mirror) { return (mirror ^ move.ticket) >> kTicketShift == 0; }
@@ -108,8 +122,8 @@ __device__ bool is_current(const Move& move, u64 mirror) { return (mirror ^ move
 __device__ u64 poll_mirror(const Move& move) {
   for (int poll = 0; poll < kMirrorPolls; poll++) {
     if (move.options & kTakesLease) {
-      if (atomicCAS_system(move.flag_mirror, move.ticket, move.ticket | kTaken) == move.ticket) return kUp;
-    } else if (const u64 mirror = load(move.flag_mirror); is_current(move, mirror)) {
+      if (acquire_by_swap(move.flag_mirror, move.ticket, move.ticket | kTaken)) return kUp;
+    } else if (const u64 mirror = acquire(move.flag_mirror); is_current(move, mirror)) {
       const u64 code = mirror ^ move.ticket;
       return code == kSeeHost ? 0 : kUp | code >> kTargetShift << 56 | (code & ((1 << kTargetShift) - 1));
     }
@@ -122,6 +136,7 @@ __device__ void give_up(const Launch& launch, const Move& move) {
   if (move.busy) store(move.busy, 0);
   while (gate(move) < 0) __nanosleep(2000);
   store(launch.failure_seen, 1);
+  fence(false);
   if (move.options & kGaveLease) {
     u64* lease = move.flag_mirror - 1;
     if (atomicMax_system(lease, move.ticket | kRevoked) == (move.ticket | kTaken)) {
@@ -130,13 +145,9 @@ __device__ void give_up(const Launch& launch, const Move& move) {
   }
 }
 
-__device__ u64 await_flag(const Launch& launch, const Move& move) {
-  const bool mirrored = move.flag_mirror && !is_wary(launch);
+__device__ u64 await_flag(const Launch& launch, const Move& move, bool wary) {
   for (bool parked = false;; parked = true) {
-    if (const u64 value = mirrored ? poll_mirror(move) : 0) {
-      fence(move.options & kFar);
-      return value;
-    }
+    if (const u64 value = move.flag_mirror && !wary ? poll_mirror(move) : 0) return value;
     if (!parked) {
       store(launch.clock, launch.reached);
       if (move.busy) {
@@ -158,10 +169,8 @@ __device__ u64 await_flag(const Launch& launch, const Move& move) {
 }
 
 __device__ void pass_verdict(const Launch& launch, const Move& move, u64 verdict) {
-  if (move.options & kDelivers) {
-    store(&move.scratch->verdict, verdict);
-    fence(false);
-  }
+  if (move.options & kDelivers) store(&move.scratch->verdict, verdict);
+  fence(false);
   store(&move.scratch->verdict_of, 2 * launch.number + (verdict == kFailed));
 }
 
@@ -170,12 +179,16 @@ __device__ u64 verdict_from(const Move& move, u64 verdict_of) {
   return move.options & kDelivers ? load(&move.scratch->verdict) : kUp;
 }
 
+// A lease that the first block has taken says the same as its verdict, and sooner.
 __device__ u64 await_verdict(const Launch& launch, const Move& move) {
-  u64 verdict_of;
-  do verdict_of = load(&move.scratch->verdict_of);
-  while (verdict_of / 2 != launch.number);
-  fence(false);
-  return verdict_from(move, verdict_of);
+  for (;;) {
+    if (move.options & kTakesLease) {
+      for (int poll = 0; poll < 8; poll++)
+        if (acquire(move.flag_mirror) == (move.ticket | kTaken)) return kUp;
+    }
+    const u64 verdict_of = acquire(&move.scratch->verdict_of);
+    if (verdict_of / 2 == launch.number) return verdict_from(move, verdict_of);
+  }
 }
 
 template <class Word, int Unroll>
@@ -250,11 +263,12 @@ __device__ void run(const Batch<N>& batch) {
   const Launch& launch = batch.launch;
   u32 index = 0, block = blockIdx.x;
   while (index < launch.moves && block >= batch.moves[index].blocks) block -= batch.moves[index++].blocks;
+  const bool wary = threadIdx.x < 64 && is_wary(launch);
   await_predecessor();
 
   // The second warp, so that a raise never queues behind the first warp's wait.
   if (const u32 bare = threadIdx.x - 32; blockIdx.x == 0 && bare < launch.moves && !batch.moves[bare].blocks)
-    raise(batch.moves[bare], is_wary(launch));
+    raise(batch.moves[bare], wary);
   if (index == launch.moves) {
     __syncthreads();
     if (threadIdx.x == 0 && launch.finished) store(launch.clock, launch.finished);
@@ -264,22 +278,18 @@ __device__ void run(const Batch<N>& batch) {
   const Move& move = batch.moves[index];
   __shared__ u64 shared_verdict;
   u64 verdict = kUp;
-  bool wary = false;
   if (move.awaited) {
-    if (threadIdx.x == 0) {
-      shared_verdict = block == 0 ? await_flag(launch, move) : await_verdict(launch, move);
-      if (block == 0 && (move.blocks > 1 || move.options & kPassesVerdict)) pass_verdict(launch, move, shared_verdict);
-    }
+    if (threadIdx.x == 0) shared_verdict = block == 0 ? await_flag(launch, move, wary) : await_verdict(launch, move);
     __syncthreads();
     verdict = shared_verdict;
-  } else if (threadIdx.x == 32) {
-    wary = is_wary(launch);
+    if (threadIdx.x == 0 && block == 0 && (move.blocks > 1 || move.options & kPassesVerdict))
+      pass_verdict(launch, move, verdict);
   }
   // Not sooner: a successor's blocks would fill the GPU while this one is parked.
   admit_successor();
   copy<4>(move, verdict, block);
   __syncthreads();
-  if (threadIdx.x == 32) conclude(launch, move, verdict, wary);
+  if (threadIdx.x == 32) conclude(launch, move, verdict, wary && !move.awaited);
 }
 
 // A launch costs more with larger arguments, so single calls have small batches of their own.
@@ -298,10 +308,10 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_
 // One long copy, on the whole GPU. It never parks: the launch before it has done the waiting.
 extern "C" __global__ void __launch_bounds__(512, 2) sw_bulk_move(const __grid_constant__ Batch<1> batch) {
   const Move& move = batch.moves[0];
+  const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);
   await_predecessor();
   // Through L1, so that only an SM's first block pays a trip to memory for it.
   const u64 verdict = move.awaited ? verdict_from(move, __ldca(&move.scratch->verdict_of)) : kUp;
-  const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);
   copy<8>(move, verdict, blockIdx.x);
   __syncthreads();
   if (threadIdx.x == 0) conclude(batch.launch, move, verdict, wary);

@@ -147,6 +147,15 @@ fn ranks_learn_their_place() {
 }
 
 #[test]
+fn ranks_share_the_queues_of_a_daemon_that_is_running_already() {
+    let scene = Scene::new();
+    std::fs::write(scene.path().join("control"), "").unwrap();
+    let mut command = scene.run("-n 16", "echo $CUDA_DEVICE_MAX_CONNECTIONS");
+    let output = command.env("CUDA_MPS_PIPE_DIRECTORY", scene.path()).output().unwrap();
+    assert_eq!(sorted_lines(&output.stdout), ["4"; 16]);
+}
+
+#[test]
 fn socket_paths_fit_under_a_long_tmpdir() {
     let scene = Scene::new();
     for length in [62, 63, 200] {

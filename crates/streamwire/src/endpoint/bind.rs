@@ -1,6 +1,7 @@
 //! Finds where the places and flags of an operation's steps are, for its GPU.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{Form, Order};
@@ -8,7 +9,7 @@ use streamwire_proto::slot::{Flag, Slot, Window};
 use streamwire_proto::step::{Place, Step};
 
 use super::Endpoint;
-use super::op::{Op, Spot, Transfer, Visit};
+use super::op::{Op, Role, Spot, Transfer, Visit};
 use crate::buffer::storage::Location;
 use crate::cuda::gpu::{Gpu, Waits};
 use crate::cuda::kernels::{GAVE_LEASE, Mirror, TAKES_LEASE};
@@ -136,9 +137,13 @@ impl Endpoint {
         bindings: &mut Bindings,
     ) {
         let terms = slot.terms();
-        // A CPU that delivers raises no mirror.
-        let by_cpu = transfer.payload.is_some() || transfer.visit.is_some();
-        let done = !by_cpu && self.polls_with(op.what.peer.and_then(|rank| self.peer(rank)));
+        let peer = op.what.peer.and_then(|rank| self.peer(rank));
+        // A CPU that delivers raises no mirror. A lease needs one, to learn that its taker is through.
+        let likely = transfer.role == Role::Expect
+            && !terms.mirrors_ready
+            && peer.is_some_and(|peer| peer.sends_by_cpu.load(Ordering::Relaxed));
+        let by_cpu = likely || transfer.payload.is_some() || transfer.visit.is_some();
+        let done = !by_cpu && self.polls_with(peer);
         bindings.mirrors =
             [if terms.mirrors_ready { mirror.ready() } else { 0 }, if done { mirror.done() } else { 0 }];
         bindings.ticket = terms.ticket;

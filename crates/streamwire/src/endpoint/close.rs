@@ -41,7 +41,7 @@ impl Endpoint {
         // A failure that a pass finds is acted on by the next.
         self.pass(&mut state, false);
         self.pass(&mut state, false);
-        self.hand_over(&state);
+        self.stand_down(&state);
         state.unreported.retain(|failure| !failure.is_seen());
         state.unreported.first().map_or(Ok(()), |failure| Err(failure.report()))
     }

@@ -1,6 +1,7 @@
 //! Takes envelopes from the rings, and gives each receive its message.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::board::Locked;
@@ -186,6 +187,9 @@ impl State {
         let op = self.op(id);
         op.status = Some(message.status());
         (op.what.peer, op.what.tag) = (Some(envelope.key.source), Some(envelope.key.tag));
+        if op.bytes.location.memory() == Memory::Device {
+            peer.sends_by_cpu.store(envelope.body == Body::Inline, Ordering::Relaxed);
+        }
         if let Some(transfer) = op.transfer.as_mut().filter(|_| envelope.body == Body::Pushed) {
             let device = transfer.kit.device.as_ref().map(|block| &block.memory.export);
             transfer.kit.export.iter().chain(device).for_each(|export| export.lend(peer));

@@ -127,6 +127,7 @@ impl Endpoint {
             same_process: ours.process == theirs.process,
             reach: ours.reach(theirs, single_copy),
             shares_mirrors: memory.is_some() && ours.shares_mirrors_with(theirs),
+            sends_by_cpu: AtomicBool::new(false),
             fate: Arc::clone(&known.fate),
             memory,
             socket,

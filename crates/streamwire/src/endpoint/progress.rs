@@ -133,6 +133,16 @@ impl Endpoint {
         }
     }
 
+    /// Like [`Self::hand_over`], after a call that has waited. With nothing left to look out for, peers are spared
+    /// the system call that would wake the progress thread.
+    pub(super) fn stand_down(&self, state: &State) {
+        if state.needs_service(self) {
+            self.hand_over(state);
+        } else if state.prompt_receives == 0 {
+            self.shared.control().progress.set_attentive(false);
+        }
+    }
+
     pub(super) fn wake_progress_thread(&self) {
         idle::ring(&self.shared.control().progress, Urgency::Urgent);
     }
@@ -163,7 +173,7 @@ impl Endpoint {
             let changed = self.pass(&mut state, true);
             if let Some(value) = ready(&mut state) {
                 state.pollers -= 1;
-                self.hand_over(&state);
+                self.stand_down(&state);
                 return value;
             }
             if changed {

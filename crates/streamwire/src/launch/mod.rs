@@ -91,6 +91,14 @@ impl Job {
         self
     }
 
+    /// Whether the ranks will be clients of an MPS daemon: the job's own, or one that is running already.
+    fn meets_mps(&self) -> bool {
+        const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
+        let given = self.env.iter().rev().find(|(name, _)| name == PIPES).map(|(_, value)| value.clone());
+        let pipes = given.or_else(|| std::env::var_os(PIPES)).unwrap_or_else(|| "/tmp/nvidia-mps".into());
+        self.mps || std::path::Path::new(&pipes).join("control").exists()
+    }
+
     /// Lets the other ranks run on when one fails.
     pub fn keep_going(mut self, on: bool) -> Self {
         self.keep_going = on;

@@ -37,7 +37,7 @@ impl Ranks {
             command.args(&job.args);
             if std::env::var_os(MAX_CONNECTIONS).is_none() {
                 // The clients of an MPS server share its hardware queues, and fail to start once none is left.
-                let queues = if job.mps { (64 / job.ranks).clamp(2, 8) } else { 32 };
+                let queues = if job.meets_mps() { (64 / job.ranks).clamp(2, 8) } else { 32 };
                 command.env(MAX_CONNECTIONS, queues.to_string());
             }
             command.envs(job.env.iter().cloned());

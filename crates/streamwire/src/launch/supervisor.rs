@@ -45,6 +45,7 @@ pub(super) struct Supervisor<'a> {
     output: Output,
     rendezvous: Rendezvous,
     mps: Option<Mps<'a>>,
+    meets_mps: bool,
     blame: Blame,
     next_exit_scan: Instant,
     deadline: Option<Instant>,
@@ -70,6 +71,7 @@ impl<'a> Supervisor<'a> {
             output: Output::open()?,
             rendezvous: Rendezvous::bind(directory.path(), job.ranks)?,
             mps: Mps::of(job, directory.path()),
+            meets_mps: job.meets_mps(),
             blame: Blame::new(job.ranks),
             next_exit_scan: now,
             deadline: job.timeout.and_then(|limit| now.checked_add(limit)),
@@ -279,8 +281,7 @@ impl<'a> Supervisor<'a> {
     fn begin_stop(&mut self, reason: &str, first: Signal) {
         if self.stop.is_none() {
             self.rendezvous.announce_stop(reason);
-            self.stop =
-                Some(Stop::new(first, !self.rendezvous.drained() && self.mps.is_some(), Instant::now()));
+            self.stop = Some(Stop::new(first, self.meets_mps, Instant::now()));
         }
     }
 

@@ -1,7 +1,7 @@
 //! A rank that this one has connected to.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use streamwire_proto::route::Reach;
 
@@ -53,6 +53,8 @@ pub(crate) struct Peer {
     pub reach: Reach,
     /// Each rank's kernels may poll and raise the other's mirrors.
     pub shares_mirrors: bool,
+    /// Its last message to a GPU came by way of a CPU, which raises no mirror. The next one probably will too.
+    pub sends_by_cpu: AtomicBool,
     pub fate: Arc<FateCell>,
     /// `None` over a link that shares no memory.
     pub memory: Option<Arc<Shared>>,
