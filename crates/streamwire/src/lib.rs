@@ -8,7 +8,7 @@
 //!
 //! let received = streamwire::threads(2, &Config::default(), |comm| {
 //!     let stream = CpuStream::new()?;
-//!     let (mine, theirs) = (Buffer::from(vec![0; 4]), Buffer::from(vec![0; 4]));
+//!     let (mine, theirs) = (Buffer::from(vec![0usize; 4]), Buffer::from(vec![0usize; 4]));
 //!     let (rank, peer) = (comm.rank(), 1 - comm.rank());
 //!
 //!     stream.run(mine.writes(), move |values| values.fill(rank))?;
