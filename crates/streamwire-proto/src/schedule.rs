@@ -54,6 +54,11 @@ pub struct Form {
 }
 
 impl Form {
+    /// Whether a thread is sure to wait for the operation, as soon as it can run.
+    pub fn is_attended(self) -> bool {
+        self.blocking && self.order != Order::CudaStream
+    }
+
     /// Where a phase of a plan with this worker goes.
     pub fn queue(self, phase: Phase, worker: Worker) -> Queue {
         match (self.order, phase) {

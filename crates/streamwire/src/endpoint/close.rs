@@ -8,6 +8,7 @@ use streamwire_proto::schedule::Order;
 
 use super::Endpoint;
 use super::fail::Why;
+use super::stall::Nudges;
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
@@ -97,17 +98,12 @@ impl Endpoint {
         if !first {
             return Vec::new();
         }
-        let mut nudged = Instant::now();
+        let mut nudges = Nudges::after_a_moment();
         let in_time = self.block_on(None, deadline, |state| {
             if state.is_drained() && state.is_delivered(self) {
                 return Some(true);
             }
-            if nudged.elapsed() > Duration::from_millis(1) {
-                // A receiver leaves a slot only in a pass.
-                nudged = Instant::now();
-                let memories = state.connected.iter().filter_map(|peer| peer.memory.as_ref());
-                memories.for_each(|memory| memory.control().ring(Some(Urgency::Urgent)));
-            }
+            nudges.send(state, |_| true);
             deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| false)
         });
         if !in_time {

@@ -296,11 +296,6 @@ impl State {
 }
 
 impl Transfer {
-    /// Whether nothing of it is left to run.
-    fn is_through(&self) -> bool {
-        !self.has_cpu_steps() && self.flights == 0 && !self.finish_due
-    }
-
     /// Fails it at both ends, and drops the steps that are not queued.
     fn abandon(&mut self, endpoint: &Endpoint, cause: u64) {
         self.slots(&endpoint.shared).for_each(|(slot, _)| slot.close(cause));

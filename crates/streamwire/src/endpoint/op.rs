@@ -81,11 +81,6 @@ impl Op {
         !self.over && !self.doomed && self.failed.is_none()
     }
 
-    /// Whether a thread is sure to wait for it, as soon as it can run.
-    pub fn is_attended(&self) -> bool {
-        self.form.blocking && self.form.order != Order::CudaStream
-    }
-
     pub fn is_reached(&self) -> bool {
         self.behind.iter().all(Point::is_reached)
     }
@@ -247,6 +242,11 @@ impl Transfer {
 
     pub fn has_cpu_steps(&self) -> bool {
         self.next < self.plan.cpu.len()
+    }
+
+    /// Whether nothing of it is left to run.
+    pub fn is_through(&self) -> bool {
+        !self.has_cpu_steps() && !self.copying && self.flights == 0 && !self.finish_due
     }
 
     pub fn by_cpu(&self) -> bool {

@@ -89,7 +89,7 @@ impl State {
                 && op.form.order == Order::Host
                 && op.has_waiter
                 && op.waker.is_none();
-            !op.over && (op.failed.is_some() || !(op.is_attended() || early || can_wait))
+            !op.over && (op.failed.is_some() || !(op.form.is_attended() || early || can_wait))
         };
         !self.doomed.is_empty() || self.chores || self.active.iter().any(unattended)
     }

@@ -99,9 +99,7 @@ impl State {
             };
             let receiver = match transfer.as_ref().filter(|transfer| transfer.role == Role::Expect) {
                 Some(transfer) => Receiver::Expects(transfer.kit.slot.unwrap_or_default()),
-                None => Receiver::Fetches {
-                    attended: entry.form.blocking && entry.form.order != Order::CudaStream,
-                },
+                None => Receiver::Fetches { attended: entry.form.is_attended() },
             };
             let posted = self.enter(endpoint, entry, transfer, None);
             if let Posted::Pending(id) = posted {

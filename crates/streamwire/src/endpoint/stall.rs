@@ -14,6 +14,31 @@ use super::state::State;
 use super::stock::{Limit, Stall};
 use crate::error::{Error, ErrorKind, Operation, Result};
 
+/// Wakes the peers that a call waits for, which empty their rings and leave finished slots only in a pass.
+#[derive(Default)]
+pub(super) struct Nudges {
+    last: Option<Instant>,
+}
+
+impl Nudges {
+    const INTERVAL: Duration = Duration::from_millis(1);
+
+    /// For a wait that is usually over before a nudge could help.
+    pub fn after_a_moment() -> Self {
+        Self { last: Some(Instant::now()) }
+    }
+
+    pub fn send(&mut self, state: &State, concerns: impl Fn(u32) -> bool) {
+        if self.last.is_none_or(|last| last.elapsed() > Self::INTERVAL) {
+            self.last = Some(Instant::now());
+            let peers = state.connected.iter().filter(|peer| concerns(peer.rank));
+            for memory in peers.filter_map(|peer| peer.memory.as_ref()) {
+                memory.control().ring(Some(Urgency::Urgent));
+            }
+        }
+    }
+}
+
 impl Endpoint {
     /// Tries until `attempt` no longer stalls. `stalled` is when the call first met a limit.
     ///
@@ -30,7 +55,7 @@ impl Endpoint {
         if let Some(result) = settled(attempt(&mut self.state.lock())) {
             return result;
         }
-        let (mut warned, mut nudged) = (false, None::<Instant>);
+        let (mut warned, mut nudges) = (false, Nudges::default());
         self.block_on(None, deadline, |state| {
             let limit = loop {
                 match attempt(state) {
@@ -51,15 +76,7 @@ impl Endpoint {
                 }
             };
             let now = Instant::now();
-            if nudged.is_none_or(|at| now - at > Duration::from_millis(1)) {
-                // Peers empty their rings, and leave the slots of finished transfers, only in a pass.
-                nudged = Some(now);
-                let concerned =
-                    state.connected.iter().filter(|peer| limit.is_some() || what.peer == Some(peer.rank));
-                concerned
-                    .filter_map(|peer| peer.memory.as_ref())
-                    .for_each(|memory| memory.control().ring(Some(Urgency::Urgent)));
-            }
+            nudges.send(state, |rank| limit.is_some() || what.peer == Some(rank));
             let describe =
                 || limit.map_or("the peer is not responding".into(), |limit| limit.describe(&self.config));
             if deadline.is_some_and(|deadline| now >= deadline) {

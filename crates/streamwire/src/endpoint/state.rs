@@ -226,9 +226,7 @@ impl State {
             return false;
         }
         if let Some(transfer) = &op.transfer {
-            let running =
-                transfer.has_cpu_steps() || transfer.copying || transfer.flights > 0 || transfer.finish_due;
-            if running || (op.failed.is_some() && !transfer.released) {
+            if !transfer.is_through() || (op.failed.is_some() && !transfer.released) {
                 return false;
             }
             if let Some(cause) = transfer.cause(&endpoint.shared).filter(|_| op.failed.is_none()) {
