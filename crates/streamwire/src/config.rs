@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 const PREFIX: &str = "STREAMWIRE_";
 /// Variables with the prefix that are not settings: the launcher's, and those of the test suites.
-const OTHER_VARIABLES: [&str; 5] = ["RANK", "SIZE", "LOCAL_RANK", "JOB_DIR", "TEST_"];
+const OTHER_VARIABLES: [&str; 6] = ["RANK", "SIZE", "LOCAL_RANK", "JOB_DIR", "SECRET", "TEST_"];
 
 /// Declares a setting that is one of a few words.
 macro_rules! choice {
@@ -94,6 +94,8 @@ pub struct Config {
     pub progress: Progress,
     /// How ranks reach each other. All ranks must agree.
     pub link: Link,
+    /// A name for this rank's host. Ranks whose names differ reach each other as if they were on different machines.
+    pub host: Option<String>,
     /// Whether processes may copy straight from each other's ordinary host memory.
     pub single_copy: bool,
     /// A send of at most this many bytes never waits for its receiver. All ranks must agree.
@@ -123,6 +125,7 @@ impl Default for Config {
             engine: Engine::Auto,
             progress: Progress::Fast,
             link: Link::Auto,
+            host: None,
             single_copy: true,
             // What one block copies in one pass.
             eager_limit: 16 << 10,
@@ -155,11 +158,12 @@ macro_rules! setting {
     };
 }
 
-const SETTINGS: [Setting; 14] = [
+const SETTINGS: [Setting; 15] = [
     setting!(device, parse_device, show_device),
     setting!(engine, str::parse, ToString::to_string),
     setting!(progress, str::parse, ToString::to_string),
     setting!(link, str::parse, ToString::to_string),
+    setting!(host, parse_name, show_name),
     setting!(single_copy, parse_switch, show_switch),
     setting!(eager_limit, parse_size, show_size),
     setting!(staging_limit, parse_size, show_size),
@@ -246,6 +250,14 @@ fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
+fn parse_name(text: &str) -> Result<Option<String>, String> {
+    Ok((!text.eq_ignore_ascii_case("auto")).then(|| text.into()))
+}
+
+fn show_name(name: &Option<String>) -> String {
+    name.as_deref().unwrap_or("auto").into()
+}
+
 fn parse_count(text: &str) -> Result<u64, String> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| "a whole number above zero".into())
 }
@@ -305,8 +317,8 @@ mod tests {
     fn every_setting_reads_back_what_it_shows() {
         let mut changed = Config::default();
         let values: [_; SETTINGS.len()] = [
-            "3", "No_SM", "strict", "socket", "off", "0", "1.5 GiB", "64k", "7", "4K", "250ms", "2min",
-            "1.5", "off",
+            "3", "No_SM", "strict", "socket", "elm", "off", "0", "1.5 GiB", "64k", "7", "4K", "250ms",
+            "2min", "1.5", "off",
         ];
         for (setting, value) in SETTINGS.iter().zip(values) {
             changed.set(setting.name, value).unwrap();

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::thread;
 
 use super::Comm;
-use crate::config::{self, Config, Engine};
-use crate::cuda::device::{Device, gpus};
+use super::assemble::{Seat, assemble, choose_device};
+use crate::config::Config;
 use crate::endpoint::Endpoint;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::launch::{MAX_RANKS, Member};
 use crate::link::card::Card;
 use crate::link::hub::{Directory, Door, Hub};
+use crate::link::place::Site;
 use crate::link::single_copy;
 
 /// Joins the job that `streamwire run` started, with the settings of the environment. Without a launcher, the
@@ -28,14 +29,13 @@ pub fn init_with(config: &Config) -> Result<Comm> {
     let Some(mut member) = Member::from_env().map_err(launcher_error)? else {
         return Ok(in_this_process(1, config)?.remove(0));
     };
-    let (rank, device) = (member.rank(), choose_device(config, member.local_rank())?);
-    let card = Card::new(config, device.map(|device| device.info))?;
-    let hub = Hub::open(Directory::Folder(member.directory().into()), rank, &card.name)?;
-    let texts = member.allgather(&card.encode(), config.init_timeout).map_err(launcher_error)?;
-    let cards = read_cards(config, rank, &texts)?;
-    member.launcher_pid().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
-
-    let comm = Comm::new(Endpoint::new(rank, config.clone(), cards, hub, device)?, None);
+    let seat = Seat { folder: Some(member.directory().into()), ..Seat::new(member.rank(), member.size()) };
+    let gather = |mine: &str| {
+        let all = member.allgather(mine, config.init_timeout).map_err(launcher_error)?;
+        member.launcher_pid().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
+        Ok(all)
+    };
+    let comm = assemble(Ok(config.clone()), seat, gather)?;
     let endpoint = Arc::clone(comm.endpoint());
     let stop = move |why: &str| {
         endpoint.abort(&Error::new(ErrorKind::Closed, format_args!("the job is being stopped: {why}")))
@@ -83,7 +83,7 @@ fn in_this_process(ranks: usize, config: &Config) -> Result<Vec<Comm>> {
     let devices = (0..ranks).map(|rank| choose_device(config, rank)).collect::<Result<Vec<_>>>()?;
     let cards = devices
         .iter()
-        .map(|device| Card::new(config, device.map(|device| device.info)))
+        .map(|device| Card::new(config, Site::default(), device.map(|device| device.info)))
         .collect::<Result<Vec<_>>>()?;
     let doors = (0..ranks).map(|_| Door::new()).collect::<Result<Vec<_>>>()?;
     let join = |(rank, device)| {
@@ -91,30 +91,6 @@ fn in_this_process(ranks: usize, config: &Config) -> Result<Vec<Comm>> {
         Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, device)?, None))
     };
     devices.into_iter().enumerate().map(join).collect()
-}
-
-/// Checks that the ranks agree, and has one of them warn if they take turns on a GPU.
-pub(super) fn read_cards(config: &Config, rank: usize, texts: &[String]) -> Result<Vec<Card>> {
-    let cards =
-        texts.iter().enumerate().map(|(rank, text)| Card::decode(rank, text)).collect::<Result<Vec<_>>>()?;
-    Card::check_agreement(&cards)?;
-    if cards.iter().position(|card| card.takes_turns(&cards)) == Some(rank) {
-        let cost = if config.engine == Engine::Kernels { "milliseconds" } else { "over 100 µs" };
-        eprintln!(
-            "streamwire: ranks take turns on one GPU, at {cost} a message; `streamwire run --mps` lets them share it"
-        );
-    }
-    Ok(cards)
-}
-
-pub(super) fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
-    config.validate()?;
-    let ordinal = match config.device {
-        config::Device::None => None,
-        config::Device::Auto => gpus().ok().map(|all| local_rank % all.len()),
-        config::Device::Ordinal(ordinal) => Some(ordinal),
-    };
-    ordinal.map(Device::open).transpose()
 }
 
 fn launcher_error(error: io::Error) -> Error {

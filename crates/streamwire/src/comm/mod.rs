@@ -1,5 +1,6 @@
 //! The communicator, and the calls that the calling thread orders.
 
+pub(crate) mod assemble;
 mod barrier;
 pub(crate) mod channel;
 pub(crate) mod collective;
@@ -189,9 +190,10 @@ impl Comm {
         self.group.as_ref().map_or(self.endpoint().size(), |group| group.members.len())
     }
 
-    /// This rank's index among those on its host.
+    /// This rank's index among those of the communicator that are on its host, and in its container.
     pub fn local_rank(&self) -> usize {
-        self.rank()
+        let room = |rank| self.endpoint().cards[self.member(rank) as usize].site.room;
+        (0..self.rank).filter(|&rank| room(rank) == room(self.rank)).count()
     }
 
     /// The primary context of this rank's GPU, if it uses one.

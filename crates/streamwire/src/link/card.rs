@@ -7,14 +7,15 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use streamwire_proto::route::{Reach, Reason};
 
+use super::place::Site;
 use crate::config::{Config, Engine, Link, Progress};
 use crate::cuda::device::{GpuInfo, gpus, has_atomics};
 use crate::error::{Attempt, Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Card {
-    pub version: u32,
     pub process: Process,
+    pub site: Site,
     /// The name of its socket.
     pub name: String,
     pub gpu: Option<GpuCard>,
@@ -45,7 +46,7 @@ pub(crate) struct GpuCard {
     peers: Vec<(String, bool)>,
 }
 
-fn random() -> Result<u64> {
+pub(crate) fn random() -> Result<u64> {
     let mut bytes = [0; 8];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).to("get random bytes")?;
     Ok(u64::from_ne_bytes(bytes))
@@ -76,18 +77,18 @@ impl GpuCard {
 }
 
 impl Card {
-    pub fn new(config: &Config, gpu: Option<&GpuInfo>) -> Result<Self> {
+    pub fn new(config: &Config, site: Site, gpu: Option<&GpuInfo>) -> Result<Self> {
         static TOKEN: OnceLock<u64> = OnceLock::new();
         let fresh = random()?;
         let token = TOKEN.get_or_init(|| fresh);
         let allowed = sched_getaffinity(None).unwrap_or_default();
         Ok(Self {
-            version: streamwire_proto::VERSION,
             process: Process {
                 id: std::process::id(),
                 token: *token,
                 token_address: &raw const *token as u64,
             },
+            site,
             name: format!("{:016x}", random()?),
             gpu: gpu.map(|info| GpuCard::new(info, config.engine)).transpose()?,
             single_copy: config.single_copy,
@@ -96,29 +97,6 @@ impl Card {
             progress: config.progress,
             eager_limit: config.eager_limit,
         })
-    }
-
-    pub fn encode(&self) -> String {
-        serde_json::to_string(self).expect("a card is plain data")
-    }
-
-    /// Reads the card of `rank`. Whatever else changes between versions, the `version` field stays.
-    pub fn decode(rank: usize, text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let unreadable =
-            |error| Error::invalid(format_args!("cannot read what rank {rank} says of itself: {error}"));
-        let (Versioned { version }, ours) =
-            (serde_json::from_str(text).map_err(unreadable)?, streamwire_proto::VERSION);
-        if version != ours {
-            return Err(Error::invalid(format_args!(
-                "rank {rank} speaks protocol version {version} and this rank version {ours}: use one release of \
-                 streamwire for the whole job"
-            )));
-        }
-        serde_json::from_str(text).map_err(unreadable)
     }
 
     /// Fails if the settings that all ranks must share differ.
@@ -157,8 +135,9 @@ impl Card {
 
     /// How many ranks compete for this one's CPUs. A launcher that binds each to a core of its own crowds none.
     pub fn ranks_on_own_cpus(&self, all: &[Self]) -> usize {
-        let cpus: BTreeSet<_> = all.iter().flat_map(|card| &card.cpus).collect();
-        (all.len() * self.cpus.len().max(1)).div_ceil(cpus.len().max(1))
+        let neighbours = || all.iter().filter(|card| card.site.machine == self.site.machine);
+        let cpus: BTreeSet<_> = neighbours().flat_map(|card| &card.cpus).collect();
+        (neighbours().count() * self.cpus.len().max(1)).div_ceil(cpus.len().max(1))
     }
 
     /// Whether the two ranks' kernels can use each other's mirrors.
@@ -192,7 +171,7 @@ mod tests {
     use crate::cuda::gpu::Waits;
 
     fn card(process: u32, uuid: &str, engine: Engine, peers: &[(&str, bool)]) -> Card {
-        let mut card = Card::new(&Config::default(), None).unwrap();
+        let mut card = Card::new(&Config::default(), Site::default(), None).unwrap();
         card.process.id = process;
         let peers = peers.iter().map(|&(uuid, atomics)| (uuid.into(), atomics)).collect();
         card.gpu = Some(GpuCard { uuid: uuid.into(), engine, mps: false, hardware_queues: 8, peers });

@@ -8,6 +8,7 @@ pub(crate) mod card;
 pub(crate) mod frame;
 pub(crate) mod hub;
 pub(crate) mod peer;
+pub(crate) mod place;
 pub(crate) mod private;
 pub(crate) mod segment;
 pub(crate) mod shared;

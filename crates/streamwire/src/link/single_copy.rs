@@ -1,10 +1,23 @@
 //! Copies between this process's memory and another's, by the kernel (cross-memory attach).
 
-use std::io;
+use std::{fs, io};
 
 use super::card::Process;
 use super::peer::Fate;
 use crate::error::{Error, ErrorKind};
+
+/// Processes that start the ranks of one job on a host, and nothing else.
+const LAUNCHERS: [&str; 9] = [
+    "hydra_pmi_proxy",
+    "mpiexec",
+    "mpirun",
+    "orted",
+    "orterun",
+    "prted",
+    "prterun",
+    "slurmstepd",
+    "sw-keeper",
+];
 
 /// Whether this process may read the other's memory. Sandboxes and ptrace rules often forbid it.
 pub(crate) fn probe(process: Process) -> bool {
@@ -20,6 +33,17 @@ pub(crate) fn admit_descendants_of(ancestor: u32) {
     use rustix::process::{PTracer, Pid, set_ptracer};
     // Without Yama this fails, and is not needed.
     let _ = Pid::from_raw(ancestor as i32).map(|pid| set_ptracer(PTracer::ProcessID(pid)));
+}
+
+/// The nearest ancestor that is a launcher. Any other, such as a shell, has descendants that are no part of the job.
+pub(crate) fn launcher() -> Option<u32> {
+    let parent_of = |process: &u32| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of).find(|process| {
+        fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|name| LAUNCHERS.contains(&name.trim()))
+    })
 }
 
 /// What a failed copy to or from the memory of `rank` means.

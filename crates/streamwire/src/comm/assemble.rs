@@ -1,0 +1,215 @@
+//! Makes a job of ranks that have an allgather, whatever has started them.
+
+use std::io;
+use std::path::PathBuf;
+
+use cudarc::driver::sys;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Comm;
+use crate::config::{self, Config, Engine};
+use crate::cuda::device::{Device, gpus, is_loaded};
+use crate::endpoint::Endpoint;
+use crate::error::{Attempt, Error, ErrorKind, Result};
+use crate::link::card::{Card, random};
+use crate::link::hub::{Directory, Hub};
+use crate::link::place::{Place, Site};
+use crate::link::single_copy;
+use crate::link::tenancy::Tenancy;
+
+/// The most ranks that a job can have, on all its hosts.
+pub(crate) const MAX_JOB_RANKS: usize = 1 << 16;
+/// Far more than any rank has to say in one round.
+pub(crate) const MAX_SAYING: usize = 64 << 10;
+
+/// A rank's place in a job, as its launcher gives it.
+pub(crate) struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    /// What all members know and the allgather never carries. Without one, the allgather has to be private.
+    pub secret: Option<Vec<u8>>,
+    /// A private folder that the launcher has made for its ranks on this host, and will remove.
+    pub folder: Option<PathBuf>,
+    /// With `device=auto`, a thread that has a current CUDA context keeps that GPU.
+    pub keeps_context: bool,
+}
+
+impl Seat {
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, secret: None, folder: None, keeps_context: false }
+    }
+}
+
+/// A rank's first words.
+#[derive(Serialize, Deserialize)]
+struct Arrival {
+    rank: usize,
+    place: Place,
+    /// Rank 0's goes into the job's key.
+    nonce: [u64; 4],
+}
+
+/// Every rank calls it. It calls `gather` a few times, each with one line of at most [`MAX_SAYING`] bytes, and that
+/// returns every rank's line in rank order. A failure on one rank fails the call on all, unless `gather` fails.
+pub(crate) fn assemble(
+    config: Result<Config>,
+    seat: Seat,
+    gather: impl FnMut(&str) -> Result<Vec<String>>,
+) -> Result<Comm> {
+    let Seat { rank, size, .. } = seat;
+    if !(1..=MAX_JOB_RANKS).contains(&size) {
+        return Err(Error::invalid(format_args!("a job has 1 to {MAX_JOB_RANKS} ranks, not {size}")));
+    }
+    let mut ranks = Ranks { size, gather };
+
+    let (config, arrivals) = ranks.step(|| {
+        let config = config?;
+        let place = Place::here(&config, &seat.folder.clone().unwrap_or_else(std::env::temp_dir));
+        Ok((config, Arrival { rank, place, nonce: [random()?, random()?, random()?, random()?] }))
+    })?;
+    if let Some((index, stray)) = arrivals.iter().enumerate().find(|(index, one)| one.rank != *index) {
+        let claim = stray.rank;
+        return Err(Error::invalid(format_args!(
+            "the allgather's rank {index} of {size} calls itself rank {claim}"
+        )));
+    }
+    let _key = (&seat.secret, arrivals[0].nonce);
+    let machine = arrivals[rank].place.machine.clone();
+    let sites = Site::of_all(&arrivals.into_iter().map(|arrival| arrival.place).collect::<Vec<_>>());
+    let site = sites[rank];
+    let roommates: Vec<_> = (0..size).filter(|&other| sites[other].room == site.room).collect();
+    let local_rank = roommates.partition_point(|&other| other < rank);
+    if sites.iter().any(|other| other.room != 0) {
+        return Err(Error::invalid("all ranks must be on one host"));
+    }
+
+    let (created, folders) = ranks.step(|| {
+        let created = (local_rank == 0 && seat.folder.is_none()).then(|| Tenancy::create(&machine));
+        let created = created.transpose()?;
+        let folder = created.as_ref().map(|tenancy| tenancy.path.clone());
+        Ok((created, folder))
+    })?;
+
+    let ((hub, device), cards) = ranks.step(|| {
+        let made = folders[roommates[0]].clone();
+        let tenancy = created.map(Ok).or_else(|| made.clone().map(Tenancy::enter)).transpose()?;
+        let folder = made.or(seat.folder).ok_or_else(|| garbled(roommates[0]))?;
+        let current = seat.keeps_context.then(|| current_gpu(&config)).flatten();
+        let device = choose_device(&config, current.unwrap_or(local_rank))?;
+        let card = Card::new(&config, site, device.map(|device| device.info))?;
+        let hub = Hub::open(Directory::Folder(folder), rank, &card.name)?;
+        *hub.tenancy.lock() = tenancy;
+        Ok(((hub, device), card))
+    })?;
+    Card::check_agreement(&cards)?;
+    warn_of_turns(&config, &cards, rank);
+
+    let neighbour = cards[roommates[(local_rank + 1) % roommates.len()]].process;
+    let readable = !config.single_copy || single_copy::probe(neighbour);
+    let ((), readable) = ranks.step(|| Ok(((), readable)))?;
+    // A process admits only one ancestor, so what the program or its MPI has chosen stays if it serves.
+    if config.single_copy && roommates.iter().any(|&other| !readable[other]) {
+        single_copy::launcher().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
+    }
+
+    let start = || Ok((Comm::new(Endpoint::new(rank, config, cards, hub, device)?, None), ()));
+    ranks.step(start).map(|(comm, _)| comm)
+}
+
+/// One rank's line in a round. Whatever else changes between versions, the `version` field stays.
+#[derive(Serialize, Deserialize)]
+struct Saying<T> {
+    version: u32,
+    said: T,
+}
+
+fn say(said: Result<impl Serialize, String>) -> Result<String> {
+    let line = serde_json::to_string(&Saying { version: streamwire_proto::VERSION, said });
+    line.map_err(io::Error::from).to("describe this rank")
+}
+
+fn hear<S: DeserializeOwned>(rank: usize, line: &str) -> Result<S> {
+    #[derive(Deserialize)]
+    struct Outline {
+        version: u32,
+    }
+    let ours = streamwire_proto::VERSION;
+    let outline = serde_json::from_str::<Outline>(line).map_err(|_| garbled(rank))?;
+    if outline.version != ours {
+        return Err(Error::invalid(format_args!(
+            "rank {rank} speaks protocol version {} and this rank version {ours}: use one release of streamwire for \
+             the whole job",
+            outline.version
+        )));
+    }
+    let Saying { said, .. } =
+        serde_json::from_str::<Saying<Result<S, String>>>(line).map_err(|_| garbled(rank))?;
+    said.map_err(|cause| Error::new(ErrorKind::Aborted, format_args!("rank {rank} could not join: {cause}")))
+}
+
+/// The ranks of a job that is being joined.
+struct Ranks<F> {
+    size: usize,
+    gather: F,
+}
+
+impl<F: FnMut(&str) -> Result<Vec<String>>> Ranks<F> {
+    /// Runs `work`, which gives something to keep and something to say, and learns what every rank says. If it
+    /// fails on any rank, this fails on all.
+    fn step<K, S: Serialize + DeserializeOwned>(
+        &mut self,
+        work: impl FnOnce() -> Result<(K, S)>,
+    ) -> Result<(K, Vec<S>)> {
+        let outcome = work().and_then(|(kept, said)| Ok((kept, say(Ok(said))?)));
+        let lines = match &outcome {
+            Ok((_, line)) => (self.gather)(line),
+            Err(error) => {
+                (self.gather)(&say(Err::<(), _>(error.to_string().chars().take(MAX_SAYING / 8).collect()))?)
+            }
+        };
+        let ((kept, _), lines) = (outcome?, lines?);
+        if lines.len() != self.size {
+            return Err(garbled(lines.len().min(self.size - 1)));
+        }
+        Ok((kept, lines.iter().enumerate().map(|(rank, line)| hear(rank, line)).collect::<Result<_>>()?))
+    }
+}
+
+pub(super) fn garbled(rank: usize) -> Error {
+    Error::invalid(format_args!(
+        "cannot read what rank {rank} says of itself: the allgather is faulty, or that rank has another release of \
+         streamwire"
+    ))
+}
+
+/// Has the first rank of a machine warn if ranks take turns on a GPU there.
+fn warn_of_turns(config: &Config, cards: &[Card], rank: usize) {
+    let machine = cards[rank].site.machine;
+    if machine as usize == rank
+        && cards.iter().any(|card| card.site.machine == machine && card.takes_turns(cards))
+    {
+        let cost = if config.engine == Engine::Kernels { "milliseconds" } else { "over 100 µs" };
+        eprintln!(
+            "streamwire: ranks take turns on one GPU, at {cost} a message; `streamwire run --mps` lets them share it"
+        );
+    }
+}
+
+pub(super) fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
+    config.validate()?;
+    let ordinal = match config.device {
+        config::Device::None => None,
+        config::Device::Auto => gpus().ok().map(|all| local_rank % all.len()),
+        config::Device::Ordinal(ordinal) => Some(ordinal),
+    };
+    ordinal.map(Device::open).transpose()
+}
+
+/// The GPU of the calling thread's context, if the choice of GPU is the library's.
+fn current_gpu(config: &Config) -> Option<usize> {
+    let mut ordinal = 0;
+    let has_driver = config.device == config::Device::Auto && is_loaded() && gpus().is_ok();
+    // SAFETY: the driver is running, and the pointer is to a local.
+    (has_driver && unsafe { sys::cuCtxGetDevice(&mut ordinal) }.result().is_ok()).then_some(ordinal as usize)
+}
