@@ -22,6 +22,7 @@
 //! Start with [`init`] and [`Comm`].
 
 mod address;
+mod bootstrap;
 mod buffer;
 mod comm;
 mod config;
