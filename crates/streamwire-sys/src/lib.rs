@@ -10,4 +10,5 @@
 
 pub use libloading;
 
+pub mod pmix;
 pub mod ucx;

@@ -4,5 +4,6 @@
 
 pub(crate) mod connection;
 pub(crate) mod gate;
+pub(crate) mod pmix;
 pub(crate) mod secret;
 mod session;

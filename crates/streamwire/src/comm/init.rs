@@ -7,6 +7,7 @@ use std::thread;
 
 use super::Comm;
 use super::assemble::{Seat, assemble, choose_device};
+use crate::bootstrap::pmix;
 use crate::config::Config;
 use crate::endpoint::Endpoint;
 use crate::error::{Attempt, Error, ErrorKind, Result};
@@ -27,6 +28,9 @@ pub fn init() -> Result<Comm> {
 /// Like [`init`], with these settings.
 pub fn init_with(config: &Config) -> Result<Comm> {
     let Some(mut member) = Member::from_env().map_err(launcher_error)? else {
+        if pmix::is_launcher() {
+            return pmix::join(config);
+        }
         return Ok(in_this_process(1, config)?.remove(0));
     };
     let seat = Seat { folder: Some(member.directory().into()), ..Seat::new(member.rank(), member.size()) };
