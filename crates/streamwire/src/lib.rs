@@ -55,6 +55,7 @@ pub use self::comm::collective::element::{Op, Reducible};
 pub use self::comm::collective::half::{Bf16, F16};
 pub use self::comm::init::{init, init_with, threads};
 pub use self::comm::join::{join, join_with};
+pub use self::comm::listen::{Listener, connect, connect_with, listen, listen_with};
 pub use self::comm::on_stream::{OnStream, Receipt};
 pub use self::comm::paths::{MemoryKind, Paths, Route};
 pub use self::comm::persistent::{

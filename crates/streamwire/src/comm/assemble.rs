@@ -207,7 +207,7 @@ pub(super) fn choose_device(config: &Config, local_rank: usize) -> Result<Option
 }
 
 /// The GPU of the calling thread's context, if the choice of GPU is the library's.
-fn current_gpu(config: &Config) -> Option<usize> {
+pub(super) fn current_gpu(config: &Config) -> Option<usize> {
     let mut ordinal = 0;
     let has_driver = config.device == config::Device::Auto && is_loaded() && gpus().is_ok();
     // SAFETY: the driver is running, and the pointer is to a local.

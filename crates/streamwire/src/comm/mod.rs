@@ -7,6 +7,7 @@ pub(crate) mod collective;
 pub(crate) mod init;
 pub(crate) mod join;
 mod leave;
+pub(crate) mod listen;
 pub(crate) mod on_stream;
 pub(crate) mod paths;
 pub(crate) mod persistent;
