@@ -56,7 +56,7 @@ struct Move {
   u64 len;
   u64* raise;
   u64* raise_mirror;
-  u64 raised;
+  u64 raised;  // or for a delivery, which raises nothing: where in the message its bytes begin
   u64 raised_mirror;
   Scratch* scratch;
   u32 blocks;  // zero for a bare raise, which a spare thread does
@@ -207,7 +207,9 @@ __device__ u64 target(u64 verdict) { return verdict >> 56 & 3; }
 __device__ u64 length(const Move& move, u64 verdict) {
   if (verdict == kFailed) return 0;
   if (!(move.options & kDelivers)) return move.len;
-  return target(verdict) ? min(move.len, verdict & ((1ull << 56) - 1)) : 0;
+  if (verdict < kUp) return move.len;  // a chunk that is not the message's last
+  const u64 whole = verdict & ((1ull << 56) - 1);
+  return target(verdict) && whole > move.raised ? min(move.len, whole - move.raised) : 0;
 }
 
 template <int Unroll>

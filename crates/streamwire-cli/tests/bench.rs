@@ -87,7 +87,7 @@ fn every_pair_benchmark_runs_in_every_arrangement() {
             ("-n 4", 4, "shared memory"),
             ("--allocator alloc", 2, "shared memory"),
             ("--threads -n 4", 4, "same process"),
-            ("STREAMWIRE_LINK=socket", 2, "Unix socket"),
+            ("STREAMWIRE_LINK=ucx", 2, "UCX"),
         ] {
             let report = document(&format!("bench {benchmark} {how} --sizes 1,33K --rounds 2"));
             assert_eq!(
@@ -120,7 +120,7 @@ fn staggered_partitions_keep_their_schedule_in_every_arrangement() {
         ("STREAMWIRE_SINGLE_COPY=off", "staged"),
         ("--allocator alloc -n 4", "direct"),
         ("--threads", "direct"),
-        ("STREAMWIRE_LINK=socket", "staged"),
+        ("STREAMWIRE_LINK=ucx", "staged"),
     ] {
         let report = document(&format!(
             "bench partitioned --partitions 5 --size 100001 --stagger 300 --rounds 2 {how}"
@@ -166,9 +166,9 @@ fn jacobi_gives_the_same_bits_however_it_is_run() {
         ("-n 4 --host-sync", [2, 1, 2]),
         ("-n 1 --calls persistent", [1, 1, 1]),
         ("-n 4 --calls persistent", [2, 1, 2]),
-        ("-n 8 --calls persistent STREAMWIRE_LINK=socket", [2, 2, 2]),
+        ("-n 8 --calls persistent STREAMWIRE_LINK=ucx", [2, 2, 2]),
         ("-n 8 --threads", [2, 2, 2]),
-        ("-n 4 STREAMWIRE_LINK=socket", [2, 1, 2]),
+        ("-n 4 STREAMWIRE_LINK=ucx", [2, 1, 2]),
         ("-n 4 STREAMWIRE_PROGRESS=strict", [2, 1, 2]),
         ("-n 8 STREAMWIRE_EAGER_LIMIT=0", [2, 2, 2]),
     ] {
@@ -278,7 +278,7 @@ fn info_reports_findings_settings_and_paths() {
         [path("host", 16), path("host", 16 << 20), path("alloc host", 16 << 20)],
         ["inline", "staged", "direct"]
     );
-    assert_eq!(document("STREAMWIRE_LINK=socket info")["transfers"]["link"], "Unix socket");
+    assert_eq!(document("STREAMWIRE_LINK=ucx info")["transfers"]["link"], "UCX");
 }
 
 #[test]

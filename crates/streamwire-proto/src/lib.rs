@@ -29,4 +29,4 @@ mod sync;
 pub mod unexpected;
 
 /// Ranks talk to each other only if they agree on this.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

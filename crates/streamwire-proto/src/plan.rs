@@ -134,7 +134,12 @@ impl Plan {
     pub fn expect(landings: Landings) -> Self {
         let mut plan = Self::by(Worker::Gpu);
         plan.announce.extend((landings.path == Path::Direct).then_some(Raise(Ready, UP)));
-        plan.finish.extend_from_slice(&[Wait(Done, UP), Deliver]);
+        let (via, len) = landings
+            .device
+            .map_or((Memory::Shared, landings.host), |len| (Memory::Device, len.max(landings.host)));
+        for (span, value) in spans(via, len, len) {
+            plan.finish.extend_from_slice(&[Wait(Done, value), Deliver(span)]);
+        }
         plan
     }
 
@@ -173,12 +178,19 @@ impl Plan {
         plan
     }
 
-    /// The CPU steps that bring a [transmitted](Self::transmit) message to the host landing of a receive that
-    /// came first. `Ready` is the message's flag, and `Done` the receive's.
-    pub fn forward(len: u64) -> Steps {
-        let copies =
-            chunks(len, len).flat_map(|(span, value)| [Wait(Ready, value), copy(Window, Bounce, span)]);
-        copies.chain([Raise(Done, delivered(Target::HostLanding, len))]).collect()
+    /// The CPU steps that bring a [transmitted](Self::transmit) message to a landing, of length `capacity`, of a
+    /// receive that came first. `Ready` is the message's flag, and `Done` the receive's.
+    pub fn forward(len: u64, target: Target, capacity: u64) -> Steps {
+        let mut steps = Steps::new();
+        for (span, value) in spans(target.memory(), len, capacity) {
+            let covers = |(chunk, _): &(Span, u64)| chunk.range().end >= span.range().end;
+            steps.extend_from_slice(&[
+                Wait(Ready, chunks(len, len).find(covers).map_or(UP, |(_, ready)| ready)),
+                copy(Window, Bounce, span),
+                Raise(Done, if value == UP { delivered(target, len) } else { value }),
+            ]);
+        }
+        steps
     }
 
     /// A receive into host memory of a message that has wholly arrived in its window.

@@ -24,8 +24,8 @@ pub enum Reason {
     Eager,
     /// `progress` is `strict`.
     Strict,
-    /// The ranks share no memory.
-    NoSharedMemory,
+    /// The ranks are on different hosts.
+    OtherHost,
     /// One process may not read the other's memory.
     NoSingleCopy,
     /// The ranks cannot map each other's GPU memory.
@@ -50,13 +50,17 @@ pub enum Reason {
     NoPolling,
     /// It is a channel's.
     Channel,
+    /// The ranks are on one host, but cannot reach each other's sockets.
+    Separated,
+    /// `link` is `ucx`.
+    ForcedUcx,
 }
 
 impl Reason {
-    const ALL: [(Self, &str); 15] = [
+    const ALL: [(Self, &str); 17] = [
         (Self::Eager, "the message is within eager_limit"),
         (Self::Strict, "progress is strict"),
-        (Self::NoSharedMemory, "the ranks share no memory"),
+        (Self::OtherHost, "the ranks are on different hosts"),
         (Self::NoSingleCopy, "single_copy is off, or the kernel forbids reading another process's memory"),
         (Self::NoPeerAccess, "the ranks cannot map each other's GPU memory"),
         (Self::NoSm, "the no-sm engine goes through pinned host memory here"),
@@ -72,6 +76,11 @@ impl Reason {
             "the ranks take turns on a GPU, lack hardware queues or have no atomics between GPUs",
         ),
         (Self::Channel, "a channel's sender does not wait for its receiver"),
+        (
+            Self::Separated,
+            "the ranks share no memory: their launchers, users, network namespaces or temporary folders differ",
+        ),
+        (Self::ForcedUcx, "link is ucx"),
     ];
 }
 
@@ -163,7 +172,9 @@ impl Reach {
     /// Nothing is out of reach.
     pub const FULL: Self = Self::uniform(Ok(()));
     /// Everything is.
-    pub const NONE: Self = Self::uniform(Err(Reason::NoSharedMemory));
+    pub const fn none(why: Reason) -> Self {
+        Self::uniform(Err(why))
+    }
 
     const fn uniform(all: Result<(), Reason>) -> Self {
         Self { shared: all, pageable: all, device_read: all, device_write: all }

@@ -66,9 +66,9 @@ pub enum Step {
         /// The bytes.
         span: Span,
     },
-    /// For kernels, right after a wait for `Done`: copies to the buffer from the landing that the flag's
-    /// [value](delivered) names, if it names one.
-    Deliver,
+    /// For kernels, right after a wait for `Done`: copies this span, as far as the message goes, to the buffer from
+    /// the landing that the flag's [value](delivered) names, if it names one. A count of chunks names the host's.
+    Deliver(Span),
     /// For CPUs: copies pieces of a direct message of this length, beside the other end, until `Done` is up. The
     /// owner takes part only once the visitor has shown its buffer.
     Share(u64),
@@ -87,18 +87,27 @@ pub fn delivered(target: Target, len: u64) -> u64 {
 
 /// Whether a value of `Done` leaves anything for [`Step::Deliver`] to copy.
 pub fn is_landed(done: u64) -> bool {
-    done & !UP >= delivered(Target::DeviceLanding, 0) & !UP
+    (1..UP).contains(&done) || done >= delivered(Target::DeviceLanding, 0)
 }
 
 /// Cuts the first `len` bytes of a `whole` into chunks, each with the flag value that stands for it. There is at
 /// least one, and the last one's value is [`UP`].
 pub fn chunks(len: u64, whole: u64) -> impl Iterator<Item = (Span, u64)> {
-    let size = whole.div_ceil(MAX_CHUNKS).next_multiple_of(4096).max(MIN_CHUNK);
+    let size = chunk_size(whole);
     let count = len.div_ceil(size).max(1);
     (0..count).map(move |index| {
         let span = Span { offset: index * size, len: size.min(len - index * size) };
         (span, if index + 1 == count { UP } else { index + 1 })
     })
+}
+
+fn chunk_size(whole: u64) -> u64 {
+    whole.div_ceil(MAX_CHUNKS).next_multiple_of(4096).max(MIN_CHUNK)
+}
+
+/// The flag value that stands for the [`chunks`] which lie wholly within the first `len` bytes of a `whole`.
+pub fn chunks_in(len: u64, whole: u64) -> u64 {
+    if len == whole { UP } else { len / chunk_size(whole) }
 }
 
 /// The pieces of a [shared](Step::Share) copy: an even number, so that two ends finish together.

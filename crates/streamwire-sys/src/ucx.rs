@@ -532,6 +532,7 @@ pub struct Ucp {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
     pub ucp_am_data_release: unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
+    pub ucp_request_check_status: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
 }
 impl Ucp {
@@ -571,6 +572,7 @@ impl Ucp {
         let ucp_am_send_nbx = __library.get(b"ucp_am_send_nbx\0").map(|sym| *sym)?;
         let ucp_am_recv_data_nbx = __library.get(b"ucp_am_recv_data_nbx\0").map(|sym| *sym)?;
         let ucp_am_data_release = __library.get(b"ucp_am_data_release\0").map(|sym| *sym)?;
+        let ucp_request_check_status = __library.get(b"ucp_request_check_status\0").map(|sym| *sym)?;
         let ucp_request_free = __library.get(b"ucp_request_free\0").map(|sym| *sym)?;
         Ok(Ucp {
             __library,
@@ -597,6 +599,7 @@ impl Ucp {
             ucp_am_send_nbx,
             ucp_am_recv_data_nbx,
             ucp_am_data_release,
+            ucp_request_check_status,
             ucp_request_free,
         })
     }
@@ -738,6 +741,9 @@ impl Ucp {
     }
     pub unsafe fn ucp_am_data_release(&self, worker: ucp_worker_h, data: *mut ::std::os::raw::c_void) {
         (self.ucp_am_data_release)(worker, data)
+    }
+    pub unsafe fn ucp_request_check_status(&self, request: *mut ::std::os::raw::c_void) -> ucs_status_t {
+        (self.ucp_request_check_status)(request)
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         (self.ucp_request_free)(request)

@@ -2,8 +2,11 @@
 
 use std::env;
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
+
+use rustix::thread::CpuSet;
 
 use crate::error::{Error, Result};
 
@@ -64,10 +67,22 @@ choice! {
 choice! {
     /// How ranks reach each other.
     Link {
-        /// Shared memory and CUDA IPC.
+        /// Shared memory and CUDA IPC where ranks can share them, and UCX elsewhere.
         Auto = "auto",
-        /// Unix sockets alone, as between hosts that share no memory. It is slow, and meant for tests.
-        Socket = "socket"
+        /// UCX between all ranks.
+        Ucx = "ucx"
+    }
+}
+
+choice! {
+    /// Whether long messages go by UCX's rendezvous protocol, in which the receiver fetches them.
+    ZeroCopy {
+        /// Where UCX has an RDMA device.
+        Auto = "auto",
+        /// Always.
+        On = "on",
+        /// Only from GPU memory, with `gpudirect`.
+        Off = "off"
     }
 }
 
@@ -97,6 +112,18 @@ pub struct Config {
     pub link: Link,
     /// A name for this rank's host. Ranks whose names differ reach each other as if they were on different machines.
     pub host: Option<String>,
+    /// UCX's `libucp`, or its folder. Without one, it is the system's, or else that of PyPI's `libucx`.
+    pub ucx_library: Option<PathBuf>,
+    /// The network devices that UCX may use, with commas between them.
+    pub interface: Option<String>,
+    /// Whether long messages go by UCX's rendezvous protocol.
+    pub zero_copy: ZeroCopy,
+    /// Whether UCX reads and writes GPU memory itself.
+    pub gpudirect: bool,
+    /// How long a rank that UCX reaches may be silent before it counts as lost.
+    pub peer_timeout: Option<Duration>,
+    /// CPUs for the progress threads of a host's ranks, one for each rank in turn. With none they are not pinned.
+    pub progress_cpus: Vec<usize>,
     /// Whether processes may copy straight from each other's ordinary host memory.
     pub single_copy: bool,
     /// A send of at most this many bytes never waits for its receiver. All ranks must agree.
@@ -127,6 +154,12 @@ impl Default for Config {
             progress: Progress::Fast,
             link: Link::Auto,
             host: None,
+            ucx_library: None,
+            interface: None,
+            zero_copy: ZeroCopy::Auto,
+            gpudirect: false,
+            peer_timeout: Some(Duration::from_secs(5)),
+            progress_cpus: Vec::new(),
             single_copy: true,
             // What one block copies in one pass.
             eager_limit: 16 << 10,
@@ -159,12 +192,20 @@ macro_rules! setting {
     };
 }
 
-const SETTINGS: [Setting; 15] = [
+const SETTINGS: [Setting; 21] = [
     setting!(device, parse_device, show_device),
     setting!(engine, str::parse, ToString::to_string),
     setting!(progress, str::parse, ToString::to_string),
     setting!(link, str::parse, ToString::to_string),
     setting!(host, parse_name, show_name),
+    setting!(ucx_library, parse_name, |path: &Option<PathBuf>| show_name(
+        &path.as_deref().map(Path::display)
+    )),
+    setting!(interface, parse_name, show_name),
+    setting!(zero_copy, str::parse, ToString::to_string),
+    setting!(gpudirect, parse_switch, show_switch),
+    setting!(peer_timeout, parse_peer_timeout, show_timeout),
+    setting!(progress_cpus, parse_cpus, show_cpus),
     setting!(single_copy, parse_switch, show_switch),
     setting!(eager_limit, parse_size, show_size),
     setting!(staging_limit, parse_size, show_size),
@@ -172,7 +213,7 @@ const SETTINGS: [Setting; 15] = [
     setting!(unreceived_limit, parse_count, ToString::to_string),
     setting!(aggregation, parse_size, show_size),
     setting!(patience, parse_time, show_time),
-    setting!(timeout, parse_timeout, |time: &Option<_>| time.as_ref().map_or("none".into(), show_time)),
+    setting!(timeout, parse_timeout, show_timeout),
     setting!(init_timeout, parse_time, show_time),
     setting!(pickle, parse_switch, show_switch),
 ];
@@ -215,7 +256,12 @@ impl Config {
 
     /// Checks what the fields' types do not.
     pub(crate) fn validate(&self) -> Result<()> {
-        self.clone().set("unreceived_limit", &self.unreceived_limit.to_string())
+        let mut copy = self.clone();
+        self.settings().try_for_each(|(name, value)| copy.set(name, &value))?;
+        if self.gpudirect && self.engine == Engine::NoSm {
+            return Err(Error::invalid("gpudirect needs kernels, and engine is no-sm"));
+        }
+        Ok(())
     }
 }
 
@@ -251,12 +297,33 @@ fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
-fn parse_name(text: &str) -> Result<Option<String>, String> {
-    Ok((!text.eq_ignore_ascii_case("auto")).then(|| text.into()))
+fn parse_name<T: From<String>>(text: &str) -> Result<Option<T>, String> {
+    Ok((!text.eq_ignore_ascii_case("auto")).then(|| text.to_owned().into()))
 }
 
-fn show_name(name: &Option<String>) -> String {
-    name.as_deref().unwrap_or("auto").into()
+fn show_name(name: &Option<impl ToString>) -> String {
+    name.as_ref().map_or("auto".into(), ToString::to_string)
+}
+
+fn parse_cpus(text: &str) -> Result<Vec<usize>, String> {
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(Vec::new());
+    }
+    let cpu = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < CpuSet::MAX_CPU);
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(cpu(first)?..=cpu(last)?).filter(|range| !range.is_empty())
+    };
+    let ranges = text.split(',').map(range).collect::<Option<Vec<_>>>();
+    Ok(ranges.ok_or("none or CPUs such as 3 or 0-3,8")?.into_iter().flatten().collect())
+}
+
+fn show_cpus(cpus: &[usize]) -> String {
+    if cpus.is_empty() {
+        "none".into()
+    } else {
+        cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+    }
 }
 
 fn parse_count(text: &str) -> Result<u64, String> {
@@ -305,6 +372,15 @@ fn parse_timeout(text: &str) -> Result<Option<Duration>, String> {
     parse_time(text).map(Some).map_err(|expected| format!("none or {expected}"))
 }
 
+fn parse_peer_timeout(text: &str) -> Result<Option<Duration>, String> {
+    let is_enough = |time: &Option<Duration>| time.is_none_or(|time| time >= Duration::from_millis(100));
+    Some(parse_timeout(text)?).filter(is_enough).ok_or_else(|| "none or at least 100ms".into())
+}
+
+fn show_timeout(time: &Option<Duration>) -> String {
+    time.as_ref().map_or("none".into(), show_time)
+}
+
 fn show_time(time: &Duration) -> String {
     format!("{} s", time.as_secs_f64())
 }
@@ -318,8 +394,27 @@ mod tests {
     fn every_setting_reads_back_what_it_shows() {
         let mut changed = Config::default();
         let values: [_; SETTINGS.len()] = [
-            "3", "No_SM", "strict", "socket", "elm", "off", "0", "1.5 GiB", "64k", "7", "4K", "250ms",
-            "2min", "1.5", "off",
+            "3",
+            "No_SM",
+            "strict",
+            "ucx",
+            "elm",
+            "/opt/ucx/lib",
+            "ib0,eth1",
+            "on",
+            "on",
+            "2",
+            "0-2, 7",
+            "off",
+            "0",
+            "1.5 GiB",
+            "64k",
+            "7",
+            "4K",
+            "250ms",
+            "2min",
+            "1.5",
+            "off",
         ];
         for (setting, value) in SETTINGS.iter().zip(values) {
             changed.set(setting.name, value).unwrap();
@@ -347,6 +442,9 @@ mod tests {
             ("unreceived_limit", "0"),
             ("timeout", "nan"),
             ("device", "-1"),
+            ("peer_timeout", "0"),
+            ("progress_cpus", "3-1"),
+            ("progress_cpus", "1,,2"),
             ("egine", "auto"),
         ];
         for (name, value) in bad {

@@ -38,6 +38,7 @@ pub mod launch;
 mod link;
 mod scratch;
 mod stream;
+mod ucx;
 
 pub use bytemuck::Pod;
 /// The version of cudarc whose streams and slices the calls take.
@@ -64,7 +65,7 @@ pub use self::comm::persistent::{
 pub use self::comm::request::{Request, StreamRequest, wait_all, wait_any};
 pub use self::comm::scope::Scope;
 pub use self::comm::{Comm, List};
-pub use self::config::{Config, Device, Engine, Link, Progress, parse_size, show_size};
+pub use self::config::{Config, Device, Engine, Link, Progress, ZeroCopy, parse_size, show_size};
 pub use self::cuda::device::{GpuInfo, gpus};
 pub use self::cuda::graveyard::is_quiet;
 pub use self::cuda::rounds::DeviceHandle;
@@ -74,6 +75,7 @@ pub use self::interrupt::interruptible;
 pub use self::stream::cpu::CpuStream;
 pub use self::stream::task::{Access, Reads, Writes};
 pub use self::stream::{Stream, StreamExt};
+pub use self::ucx::{UcxInfo, ucx};
 pub use streamwire_proto::partition::MAX_PARTITIONS;
 
 /// Runs the examples of the README and the manual.

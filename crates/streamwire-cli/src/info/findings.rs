@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use serde::Serialize;
 use streamwire::cudarc::driver::sys;
-use streamwire::{Config, GpuInfo, Link};
+use streamwire::{Config, GpuInfo, Link, UcxInfo};
 
 use super::probe::Transfers;
 
@@ -24,6 +24,7 @@ type Outcome = Result<String, String>;
 
 pub fn all(config: &Config, transfers: Result<&Transfers, &String>) -> Vec<Finding> {
     let mut all = vec![("driver", driver()), ("gpu", gpu()), ("mps-control", mps_control())];
+    all.extend(network(config));
     match transfers {
         Ok(transfers) => {
             all.extend(transfers.engine.is_some().then(|| ("mps", mps(transfers))));
@@ -68,6 +69,31 @@ fn mps_control() -> Outcome {
         .ok_or_else(|| format!("--mps needs {MPS_CONTROL} on PATH; it comes with the NVIDIA driver"))
 }
 
+/// UCX, and which of its transports that matter it has here.
+fn network(config: &Config) -> Vec<(&'static str, Outcome)> {
+    let UcxInfo { library, version, transports, .. } = match streamwire::ucx(config) {
+        Ok(ucx) => ucx,
+        Err(error) => return vec![("ucx", Err(error.to_string()))],
+    };
+    let among = |prefixes: &[&str], advice: &str| {
+        let is_wanted = |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        let found: Vec<_> = transports.iter().map(String::as_str).filter(is_wanted).collect();
+        if found.is_empty() { Err(advice.into()) } else { Ok(found.join(", ")) }
+    };
+    vec![
+        ("ucx", Ok(format!("{version} at {}: {}", library.display(), transports.join(", ")))),
+        (
+            "ucx-rdma",
+            among(
+                &["rc_", "dc_", "ud_", "srd"],
+                "hosts talk by TCP: there is no RDMA device, or this UCX has no support for it",
+            ),
+        ),
+        ("ucx-cuda", among(&["cuda_"], "only gpudirect needs UCX's CUDA transports")),
+        ("ucx-gdrcopy", among(&["gdr_copy"], "only gpudirect could use it")),
+    ]
+}
+
 fn mps(transfers: &Transfers) -> Outcome {
     if transfers.mps {
         Ok("processes that share a GPU run at the same time".into())
@@ -80,7 +106,7 @@ fn single_copy(config: &Config, transfers: &Transfers) -> Outcome {
     let cause = match transfers.single_copy {
         Some(true) => return Ok("large host messages go straight from one process to another".into()),
         _ if !config.single_copy => "STREAMWIRE_SINGLE_COPY is off",
-        _ if config.link == Link::Socket => "STREAMWIRE_LINK is socket",
+        _ if config.link == Link::Ucx => "STREAMWIRE_LINK is ucx",
         None => "the settings stage every host message",
         Some(false) => {
             "the kernel forbids process_vm_readv: use Comm::alloc memory, or allow it with \

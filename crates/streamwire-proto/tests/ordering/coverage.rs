@@ -61,7 +61,7 @@ pub fn possible(strict: bool) -> Vec<Event> {
     );
     events.extend([Signal::Ready, Signal::Done, Signal::Relay].map(Event::Chunked));
     events.extend([2, 3, 4, 5].map(Event::Ranks));
-    events.extend([Path::Inline, Path::Staged(Reason::NoSharedMemory)].map(Event::Path));
+    events.extend([Path::Inline, Path::Staged(Reason::OtherHost)].map(Event::Path));
     events.push(Event::Target(Target::HostLanding));
     if strict {
         events.push(Event::Path(Path::Staged(Reason::Strict)));

@@ -131,23 +131,27 @@ impl World<'_> {
                 self.transfers[op.message()].data.copy(from, Area::Staging, span, foreign)?;
                 self.raise(op, Signal::Ready, value)?;
             }
-            (Step::Deliver, Worker::Gpu) => self.deliver(op)?,
+            (Step::Deliver(span), Worker::Gpu) => self.deliver(op, span)?,
             _ => return Err(format!("a {worker:?} cannot run this")),
         }
         Ok(true)
     }
 
     /// Like a kernel, this has only the value of `Done` to go by.
-    fn deliver(&mut self, op: Op) -> Result<(), Fault> {
+    fn deliver(&mut self, op: Op, span: Span) -> Result<(), Fault> {
         ensure!(!self.program.ranks[self.program.rank_of(op)].no_sm, "there are no kernels");
         let done = self.flag(op, Signal::Done).value();
         let data = &mut self.transfers[op.message()].data;
+        if done < UP {
+            return data.copy(Area::RecvBounce, Area::RecvBuffer, span, Memory::Pageable);
+        }
         let target = [Target::Buffer, Target::DeviceLanding, Target::HostLanding]
             .into_iter()
             .find(|&target| delivered(target, data.whole().len) == done)
             .ok_or_else(|| format!("{done:#x} does not describe the message"))?;
         if is_landed(done) {
-            data.copy(Area::target(target), Area::RecvBuffer, data.whole(), Memory::Pageable)?;
+            let len = span.len.min(data.whole().len.saturating_sub(span.offset));
+            data.copy(Area::target(target), Area::RecvBuffer, Span { len, ..span }, Memory::Pageable)?;
         }
         Ok(())
     }

@@ -59,7 +59,7 @@ fn draw_links(rng: &mut Rng, size: usize, variety: &Variety) -> Vec<Vec<Reach>> 
     let hosts: Vec<_> = (0..size).map(|_| rng.percent(variety.links / 4)).collect();
     let mut link = |owner: usize, peer: usize| {
         if hosts[owner] != hosts[peer] {
-            return Reach::NONE;
+            return Reach::none(Reason::OtherHost);
         }
         let mut lacks =
             |reason| if owner != peer && rng.percent(variety.links / 3) { Err(reason) } else { Ok(()) };

@@ -219,7 +219,9 @@ impl World<'_> {
                 transfer.data.copy(Area::Staging, Area::RecvBounce, transfer.data.whole(), Memory::Device)?;
                 transfer.slot.done.raise(delivered(Target::HostLanding, len));
             }
-            Way::Transmitted => state.plan.cpu = Plan::forward(len),
+            Way::Transmitted => {
+                state.plan.cpu = Plan::forward(len, Target::HostLanding, transfer.data.len(Area::RecvBounce)?)
+            }
             Way::Pushed => {}
             Way::Offered => {
                 return Err(format!("message {index} was offered to a receive that cannot fetch"));

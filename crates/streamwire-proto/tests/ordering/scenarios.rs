@@ -63,8 +63,11 @@ fn crossed_tags(setups: [Setup; 2], len: u64) -> Program {
 fn eager_sends_finish_while_their_receiver_stands_still() {
     let mut fabric = Fabric::new();
     let no_ipc = Err(Reason::NoPeerAccess);
-    let reaches =
-        [Reach::FULL, Reach::NONE, Reach { device_read: no_ipc, device_write: no_ipc, ..Reach::FULL }];
+    let reaches = [
+        Reach::FULL,
+        Reach::none(Reason::OtherHost),
+        Reach { device_read: no_ipc, device_write: no_ipc, ..Reach::FULL },
+    ];
     let sizes = [(0, 0), (16, LONG), (EAGER, EAGER), (EAGER, LONG)];
     for (setups, reach) in setups().flat_map(|setups| reaches.map(|reach| (setups, reach))) {
         for ((len, capacity), receiver_calls) in

@@ -14,7 +14,7 @@ use crate::seeded;
 const REASONS: [Reason; 15] = [
     Reason::Eager,
     Reason::Strict,
-    Reason::NoSharedMemory,
+    Reason::OtherHost,
     Reason::NoSingleCopy,
     Reason::NoPeerAccess,
     Reason::NoSm,
@@ -47,7 +47,7 @@ fn reach() -> impl Strategy<Value = Reach> {
     let local = (unless(Reason::NoSingleCopy), unless(Reason::NoPeerAccess), unless(Reason::NoSm)).prop_map(
         |(pageable, device_read, device_write)| Reach { shared: Ok(()), pageable, device_read, device_write },
     );
-    prop_oneof![7 => local, 1 => Just(Reach::NONE)]
+    prop_oneof![7 => local, 1 => Just(Reach::none(Reason::OtherHost))]
 }
 
 fn local() -> impl Strategy<Value = Local> {

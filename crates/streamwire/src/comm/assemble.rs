@@ -8,12 +8,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
-use crate::config::{self, Config, Engine};
+use crate::config::{self, Config, Engine, Link};
 use crate::cuda::device::{Device, gpus, is_loaded};
 use crate::endpoint::Endpoint;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::link::card::{Card, random};
-use crate::link::hub::{Directory, Hub};
+use crate::link::hub::{Directory, Door, Hub};
+use crate::link::network::{JobKey, Network, Opening};
 use crate::link::place::{Place, Site};
 use crate::link::single_copy;
 use crate::link::tenancy::Tenancy;
@@ -65,8 +66,9 @@ pub(crate) fn assemble(
 
     let (config, arrivals) = ranks.step(|| {
         let config = config?;
+        config.validate()?;
         let place = Place::here(&config, &seat.folder.clone().unwrap_or_else(std::env::temp_dir));
-        Ok((config, Arrival { rank, place, nonce: [random()?, random()?, random()?, random()?] }))
+        Ok((config, Arrival { rank, place, nonce: nonce()? }))
     })?;
     if let Some((index, stray)) = arrivals.iter().enumerate().find(|(index, one)| one.rank != *index) {
         let claim = stray.rank;
@@ -74,15 +76,12 @@ pub(crate) fn assemble(
             "the allgather's rank {index} of {size} calls itself rank {claim}"
         )));
     }
-    let _key = (&seat.secret, arrivals[0].nonce);
+    let key = JobKey::new(seat.secret.as_deref().unwrap_or_default(), arrivals[0].nonce);
     let machine = arrivals[rank].place.machine.clone();
     let sites = Site::of_all(&arrivals.into_iter().map(|arrival| arrival.place).collect::<Vec<_>>());
     let site = sites[rank];
     let roommates: Vec<_> = (0..size).filter(|&other| sites[other].room == site.room).collect();
     let local_rank = roommates.partition_point(|&other| other < rank);
-    if sites.iter().any(|other| other.room != 0) {
-        return Err(Error::invalid("all ranks must be on one host"));
-    }
 
     let (created, folders) = ranks.step(|| {
         let created = (local_rank == 0 && seat.folder.is_none()).then(|| Tenancy::create(&machine));
@@ -91,16 +90,16 @@ pub(crate) fn assemble(
         Ok((created, folder))
     })?;
 
-    let ((hub, device), cards) = ranks.step(|| {
+    let ((hub, opening, device), mut cards) = ranks.step(|| {
         let made = folders[roommates[0]].clone();
         let tenancy = created.map(Ok).or_else(|| made.clone().map(Tenancy::enter)).transpose()?;
         let folder = made.or(seat.folder).ok_or_else(|| garbled(roommates[0]))?;
         let current = seat.keeps_context.then(|| current_gpu(&config)).flatten();
         let device = choose_device(&config, current.unwrap_or(local_rank))?;
-        let card = Card::new(&config, site, device.map(|device| device.info))?;
+        let (card, opening) = introduce(&config, &sites, site, device)?;
         let hub = Hub::open(Directory::Folder(folder), rank, &card.name)?;
         *hub.tenancy.lock() = tenancy;
-        Ok(((hub, device), card))
+        Ok(((hub, opening, device), card))
     })?;
     Card::check_agreement(&cards)?;
     warn_of_turns(&config, &cards, rank);
@@ -113,8 +112,54 @@ pub(crate) fn assemble(
         single_copy::launcher().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
     }
 
-    let start = || Ok((Comm::new(Endpoint::new(rank, config, cards, hub, device)?, None), ()));
-    ranks.step(start).map(|(comm, _)| comm)
+    let contacts = cards.iter_mut().map(|card| card.contact.take()).collect();
+    cards.iter_mut().filter(|card| card.site.machine != site.machine).for_each(Card::forget_hardware);
+    // No rank goes on before all can answer.
+    let (comm, _) = ranks.step(|| {
+        let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
+        Ok((Comm::new(Endpoint::new(rank, config, cards, hub, network, device)?, None), ()))
+    })?;
+    Ok(comm)
+}
+
+/// Makes a job of threads.
+pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>> {
+    config.validate()?;
+    let (sites, key) = (vec![Site::default(); size], JobKey::new(&[], nonce()?));
+    let introduce = |rank| {
+        let device = choose_device(config, rank)?;
+        introduce(config, &sites, sites[rank], device).map(|(card, opening)| (card, (opening, device)))
+    };
+    let (mut cards, rest): (Vec<_>, Vec<_>) = (0..size).map(introduce).collect::<Result<_>>()?;
+    let contacts: Vec<_> = cards.iter_mut().map(|card| card.contact.take()).collect();
+    let doors = (0..size).map(|_| Door::new()).collect::<Result<Vec<_>>>()?;
+    let join = |(rank, (opening, device)): (_, (Option<_>, _))| {
+        let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
+        let network =
+            opening.map(|opening| Network::new(opening, rank, key, contacts.clone())).transpose()?;
+        Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, network, device)?, None))
+    };
+    rest.into_iter().enumerate().map(join).collect()
+}
+
+fn nonce() -> Result<[u64; 4]> {
+    Ok([random()?, random()?, random()?, random()?])
+}
+
+/// A rank's card, and its way into the network if the job needs one.
+fn introduce(
+    config: &Config,
+    all: &[Site],
+    own: Site,
+    device: Option<&'static Device>,
+) -> Result<(Card, Option<Opening>)> {
+    let mut card = Card::new(config, own, device.map(|device| device.info))?;
+    let needs_network = all.iter().any(|site| site.room != 0) || config.link == Link::Ucx && all.len() > 1;
+    let loopback_only = all.iter().all(|site| site.loopback == 0);
+    let opening =
+        needs_network.then(|| Opening::new(config, all.len(), loopback_only, device)).transpose()?;
+    card.contact = opening.as_ref().map(|opening| opening.contact.clone());
+    Ok((card, opening))
 }
 
 /// One rank's line in a round. Whatever else changes between versions, the `version` field stays.
@@ -196,8 +241,7 @@ fn warn_of_turns(config: &Config, cards: &[Card], rank: usize) {
     }
 }
 
-pub(super) fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
-    config.validate()?;
+fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
     let ordinal = match config.device {
         config::Device::None => None,
         config::Device::Auto => gpus().ok().map(|all| local_rank % all.len()),

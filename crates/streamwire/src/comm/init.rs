@@ -6,15 +6,11 @@ use std::sync::Arc;
 use std::thread;
 
 use super::Comm;
-use super::assemble::{Seat, assemble, choose_device};
+use super::assemble::{Seat, assemble, in_this_process};
 use crate::bootstrap::pmix;
 use crate::config::Config;
-use crate::endpoint::Endpoint;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::launch::{MAX_RANKS, Member};
-use crate::link::card::Card;
-use crate::link::hub::{Directory, Door, Hub};
-use crate::link::place::Site;
 use crate::link::single_copy;
 
 /// Joins the job that `streamwire run` started, with the settings of the environment. Without a launcher, the
@@ -81,20 +77,6 @@ pub fn threads<T: Send, E: From<Error> + Send>(
         )
     })?;
     first_error.into_inner().map_or(Ok(values), Err)
-}
-
-fn in_this_process(ranks: usize, config: &Config) -> Result<Vec<Comm>> {
-    let devices = (0..ranks).map(|rank| choose_device(config, rank)).collect::<Result<Vec<_>>>()?;
-    let cards = devices
-        .iter()
-        .map(|device| Card::new(config, Site::default(), device.map(|device| device.info)))
-        .collect::<Result<Vec<_>>>()?;
-    let doors = (0..ranks).map(|_| Door::new()).collect::<Result<Vec<_>>>()?;
-    let join = |(rank, device)| {
-        let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
-        Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, device)?, None))
-    };
-    devices.into_iter().enumerate().map(join).collect()
 }
 
 fn launcher_error(error: io::Error) -> Error {

@@ -8,7 +8,6 @@ use super::{Comm, deadline_after};
 use crate::cuda::gpu::Waits;
 use crate::error::Result;
 use crate::group::Numbering;
-use crate::link::peer::Fate;
 
 /// The kinds of memory that paths depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,10 +73,8 @@ impl Comm {
     pub fn path(&self, peer: usize) -> Result<Paths> {
         let endpoint = self.endpoint();
         let rank = self.job_rank("path", peer)?;
-        let peer = endpoint
-            .connect(rank, deadline_after(self.timeout))
-            .and_then(|peer| peer.ok_or_else(|| Fate::Closed.loss(rank)))
-            .map_err(|error| self.group.error(error))?;
+        let peer =
+            endpoint.require(rank, deadline_after(self.timeout)).map_err(|error| self.group.error(error))?;
         let engine = endpoint.gpu.as_ref().map(|gpu| (gpu.has_kernels(), gpu.waits));
         Ok(Paths { policy: endpoint.policy, reach: peer.reach, same_process: peer.same_process, engine })
     }
@@ -87,7 +84,7 @@ impl Paths {
     /// The link between the two ranks, in words.
     pub fn link(&self) -> &'static str {
         match (self.reach.shared, self.same_process) {
-            (Err(_), _) => "Unix socket",
+            (Err(_), _) => "UCX",
             (Ok(()), true) => "same process",
             (Ok(()), false) => "shared memory",
         }

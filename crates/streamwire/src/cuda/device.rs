@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, result};
 use parking_lot::Mutex;
 
+use super::capture::Relaxed;
 use super::kernels::Kernels;
 use super::memory::DeviceMemory;
 use crate::error::{Attempt, Error, ErrorKind, Result};
@@ -192,6 +193,45 @@ impl Device {
     /// Makes the GPU's context the calling thread's.
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().to("use the GPU")
+    }
+
+    /// The same for a while, for another library's CUDA calls, which must not spoil a capture either.
+    pub fn enter(&self) -> Entered {
+        // SAFETY: the context lives as long as the process.
+        let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.context.cu_ctx()) }.result().is_ok();
+        Entered { pushed, _relaxed: Relaxed::new() }
+    }
+
+    /// Makes what a network card has written to the GPU's memory visible to its kernels. The context must be current.
+    pub fn flush_remote_writes(&self) -> Result<()> {
+        let options = attribute(
+            self.info.ordinal as i32,
+            Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
+        );
+        if options
+            & sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as u32
+            == 0
+        {
+            return Ok(());
+        }
+        let target =
+            sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: it takes no memory.
+        unsafe { sys::cuFlushGPUDirectRDMAWrites(target, scope) }.to("flush a network card's writes")
+    }
+}
+
+/// See [`Device::enter`].
+pub(crate) struct Entered {
+    pushed: bool,
+    _relaxed: Relaxed,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this thread has pushed it, and the pointer is to a temporary.
+        let _ = self.pushed.then(|| unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) });
     }
 }
 

@@ -16,6 +16,7 @@ use crate::error::{Attempt, Result};
 use crate::link::card::Card;
 use crate::link::shared::{SLOTS, Shared};
 use crate::stream::lane::Lane;
+use crate::ucx::Registration;
 
 /// A wait on a side stream holds up the work behind it, so each transfer gets an idle one while there is one.
 const SIDE_STREAMS: usize = 8;
@@ -51,6 +52,8 @@ impl Waits {
 
 /// A block of device memory that peers can map.
 pub(crate) struct Exported {
+    /// With `gpudirect`, for staging. It goes before the memory.
+    pub registration: Option<Arc<Registration>>,
     pub memory: DeviceMemory,
     pub export: Arc<Export>,
 }
@@ -146,7 +149,11 @@ impl Gpu {
     /// Device memory for the library's own use.
     pub fn allocate(&self, len: usize, shared: &Shared) -> Result<Exported> {
         let memory = self.mappable(len)?;
-        Ok(Exported { export: self.mappings.export_own(&memory.allocation, shared)?, memory })
+        Ok(Exported {
+            registration: None,
+            export: self.mappings.export_own(&memory.allocation, shared)?,
+            memory,
+        })
     }
 
     /// Fails once a kernel has crashed, after which no stream of the context runs anything.

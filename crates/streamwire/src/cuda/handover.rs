@@ -63,7 +63,7 @@ impl Handover {
     /// Answers [`Frame::WantChunks`].
     pub fn send(&self, peer: &Peer, id: u64, request: u64) {
         let descriptors = self.offered.lock().get(&id).and_then(Weak::upgrade);
-        let Some((descriptors, socket)) = descriptors.zip(peer.socket.as_ref()) else {
+        let Some((descriptors, socket)) = descriptors.zip(peer.socket()) else {
             return peer.tell(Frame::Chunk { request, len: 0 });
         };
         for (fd, len) in descriptors.iter() {

@@ -43,9 +43,8 @@ pub(crate) struct Bindings {
     /// Set if a kernel has to enter the slot before it copies.
     pub busy: u64,
     pub scratch: u64,
-    /// The landings of a receive that came first: the one on the device, and the length of the longer.
+    /// Of a receive that came first.
     pub device_landing: u64,
-    pub landing_len: u64,
 }
 
 impl Bindings {
@@ -224,7 +223,7 @@ impl<'a> Submission<'a> {
                     unsafe { sys::cuMemcpyAsync(to, from, span.len as usize, self.queue.stream.0) }
                         .to("queue a copy")?;
                 }
-                Step::Deliver | Step::Share(_) | Step::Transmit(..) => {
+                Step::Deliver(_) | Step::Share(_) | Step::Transmit(..) => {
                     unreachable!("{step:?} in a no-sm plan")
                 }
             }
@@ -354,15 +353,16 @@ fn fuse(steps: &mut &[Step], bindings: &Bindings) -> Move {
         fused.options = if fused.flag_mirror != 0 { bindings.lease } else { 0 };
         *steps = rest;
     }
-    if let [copy @ (Step::Copy { .. } | Step::Deliver), rest @ ..] = *steps {
-        if let Step::Copy { from, to, span } = *copy {
-            fused = Move { from: bindings.at(from, span), to: bindings.at(to, span), len: span.len, ..fused };
+    if let [copy @ (Step::Copy { span, .. } | Step::Deliver(span)), rest @ ..] = *steps {
+        if let Step::Copy { from, to, .. } = *copy {
+            fused = Move { from: bindings.at(from, *span), to: bindings.at(to, *span), ..fused };
         } else {
-            fused = Move { from: bindings.device_landing, len: bindings.landing_len, ..fused };
-            fused.from_host_landing = bindings.places[Place::Bounce as usize];
-            fused.to = bindings.places[Place::Buffer as usize];
+            fused = Move { from: bindings.device_landing + span.offset, raised: span.offset, ..fused };
+            fused.from_host_landing = bindings.at(Place::Bounce, *span);
+            fused.to = bindings.at(Place::Buffer, *span);
             fused.options |= kernels::DELIVERS;
         }
+        fused.len = span.len;
         fused.blocks = 1;
         fused.options |= if bindings.over_the_bus { kernels::FAR } else { 0 };
         *steps = rest;

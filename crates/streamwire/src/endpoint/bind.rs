@@ -70,7 +70,7 @@ fn address(flag: &Flag) -> u64 {
 impl Endpoint {
     fn polls_with(&self, peer: Option<&Arc<Peer>>) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels)
-            && peer.is_none_or(|peer| peer.shares_mirrors)
+            && peer.map_or(self.network.is_none(), |peer| peer.shares_mirrors)
     }
 
     /// Whether the first end raises `ready` in its mirror. On its own buffer that is a lease, which only a kernel
@@ -95,7 +95,7 @@ impl Endpoint {
             has_steps = true;
             over_the_bus |= match *step {
                 Step::Copy { from, to, .. } => on_host(from) || on_host(to),
-                Step::Deliver => device_block.is_none(),
+                Step::Deliver(_) => device_block.is_none(),
                 _ => false,
             };
         });
@@ -107,9 +107,6 @@ impl Endpoint {
             own_gate: address(&own.done),
             scratch: own_mirror.map_or(0, Mirror::scratch),
             device_landing: device_block.map_or(0, |block| block.address()),
-            landing_len: device_block
-                .map_or(0, |block| block.len)
-                .max(host_block.map_or(0, |block| block.len)),
             ..Bindings::default()
         };
         if has_steps {

@@ -259,6 +259,10 @@ impl Endpoint {
                 self.submit_quick(quick, &target, &mut turn).err().map(|error| error.during(entries[0].what));
         }
         self.submit(call.form(), &target, &mut turn, &mut works, true);
+        // A CUDA stream's envelopes are left to the progress thread, because its caller's time bounds a short hop.
+        if call.form().order != Order::CudaStream {
+            self.network.as_ref().inspect(|network| network.flush());
+        }
         for Work { id, error, .. } in works.iter_mut().filter(|work| work.error.is_some()) {
             let entry =
                 entries.iter_mut().find(|entry| matches!(entry.posted, Posted::Pending(own) if own == *id));

@@ -30,7 +30,7 @@ impl State {
         let flushed = self
             .connected
             .iter()
-            .all(|peer| peer.is_gone() || peer.socket.as_ref().is_none_or(|socket| socket.is_flushed()));
+            .all(|peer| peer.is_gone() || peer.socket().is_none_or(|socket| socket.is_flushed()));
         flushed && self.staged_on_device().next().is_none()
     }
 }
@@ -99,7 +99,7 @@ impl Endpoint {
                 .take_all()
                 .iter()
                 .for_each(|message| state.turn_away(self, message, Some(Why::Closed)));
-            state.connected.iter().for_each(|peer| peer.tell(Frame::Closing {}));
+            state.connected.iter().chain(&state.remote).for_each(|peer| peer.tell(Frame::Closing {}));
             // Receives from this rank itself are as hopeless as those from any other that closes.
             state.channel(self.rank).fate = Fate::Closing;
             state.chores = true;
@@ -157,6 +157,7 @@ impl Endpoint {
         self.stop_pairs();
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut();
+        self.network.as_ref().inspect(|network| network.leave());
         let current = std::thread::current().id();
         // A task that the progress thread has woken may be the one that closes.
         for thread in std::mem::take(&mut *self.threads.lock())

@@ -121,7 +121,7 @@ impl State {
     }
 
     fn refuse(&mut self, endpoint: &Endpoint, message: &Message, why: Why) {
-        endpoint.count_received(&message.envelope);
+        self.count_received(endpoint, &message.envelope);
         self.turn_away(endpoint, message, Some(why));
     }
 }

@@ -1,7 +1,6 @@
 //! The CPU executor. It never blocks: an operation whose flag is not up is left for the next pass.
 
 use std::io;
-use std::sync::Arc;
 
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::route::Memory;
@@ -9,16 +8,17 @@ use streamwire_proto::slot::{End, Region, UP, Window};
 use streamwire_proto::step::{Pieces, Place, Signal, Span, Step};
 
 use super::Endpoint;
-use super::op::{Op, OpId, Role, Spot, Transfer};
+use super::op::{Op, OpId, Spot, Transfer, Visit};
 use super::state::State;
 use crate::buffer::storage::{Bytes, Location};
 use crate::error::Result;
-use crate::link::hub::Socket;
-
-use crate::link::{single_copy, wire};
+use crate::link::frame::Frame;
+use crate::link::network::{Network, PIECES_IN_FLIGHT};
+use crate::link::single_copy;
+use crate::ucx::Extent;
 
 /// A copy up to this long is made with the endpoint locked.
-const SHORT: u64 = 32 << 10;
+pub(super) const SHORT: u64 = 32 << 10;
 
 /// A copy, with all that it needs to run while the endpoint is unlocked.
 pub(super) struct Job {
@@ -32,7 +32,6 @@ pub(super) struct Job {
 enum Kind {
     Local { from: usize, to: usize },
     Remote { process: u32, local: usize, remote: usize, outward: bool },
-    Transmit { socket: Arc<Socket>, number: u64, from: usize, offset: u64, ready: u64 },
 }
 
 impl Job {
@@ -49,11 +48,6 @@ impl Job {
             Kind::Remote { process, local, remote, outward } => {
                 // SAFETY: the local range is the operation's, and the peer has opened the other as a window.
                 return unsafe { single_copy::copy(process, local, remote, self.len, outward) };
-            }
-            Kind::Transmit { ref socket, number, from, offset, ready } => {
-                // SAFETY: the range is the operation's to read.
-                let bytes = unsafe { std::slice::from_raw_parts(from as *const u8, self.len) };
-                wire::transmit(socket, number, offset, bytes, ready);
             }
         }
         Ok(())
@@ -75,7 +69,48 @@ impl Transfer {
         match place {
             Place::Buffer => bytes.address,
             Place::Window => self.window.address(),
-            Place::Bounce => self.kit.host.as_ref().map_or(0, |block| block.address()),
+            Place::Bounce => {
+                let on_device = || self.kit.device.as_ref().map_or(0, |block| block.address() as usize);
+                self.kit.host.as_ref().map_or_else(on_device, |block| block.address())
+            }
+        }
+    }
+
+    /// The first `len` bytes of a place, for the network.
+    fn extent(&self, place: Place, len: u64, bytes: &Bytes) -> Extent {
+        match self.kit.device.as_ref().filter(|_| self.lands_on_device || self.kit.host.is_none()) {
+            Some(block) => block.extent(len),
+            None => Extent::on_host(self.address_of(place, bytes), len as usize),
+        }
+    }
+
+    /// Lends the network as much of a span as it takes now. Says whether the step is over, which the `last` is only
+    /// when all has been sent.
+    fn transmit(&mut self, place: Place, span: Span, last: bool, bytes: &Bytes) -> bool {
+        let end = span.offset + span.len;
+        let from = self.extent(place, end, bytes);
+        let (Some(peer), Some(outbound)) = (&self.peer, &mut self.outbound) else { return false };
+        while !outbound.is_handed && outbound.loan.out() < PIECES_IN_FLIGHT {
+            let (offset, number) = (outbound.handed, outbound.number);
+            let piece =
+                from.part(offset as usize, Network::piece(outbound.offered).min((end - offset) as usize));
+            outbound.handed += piece.len as u64;
+            outbound.is_handed = outbound.handed == end;
+            // SAFETY: the piece is the operation's to read, and that is not through while it is lent.
+            unsafe {
+                peer.network().lend(
+                    peer.rank,
+                    Frame::Bytes { number, offset },
+                    piece,
+                    outbound.offered,
+                    &outbound.loan,
+                )
+            };
+        }
+        if last {
+            outbound.is_handed && outbound.loan.is_repaid()
+        } else {
+            std::mem::take(&mut outbound.is_handed)
         }
     }
 
@@ -133,9 +168,23 @@ impl Transfer {
 }
 
 impl Op {
+    /// Has the network write what is still to come of its message straight to where its CPU would copy that, if
+    /// that may be touched by now.
+    pub fn aim(&self) {
+        let Some(transfer) = &self.transfer else { return };
+        let Some(Visit::Wire(inbound)) = &transfer.visit else { return };
+        if self.is_live() && (!transfer.by_cpu() || self.is_reached() && self.spoiler().is_none()) {
+            let place = if transfer.by_cpu() { Place::Buffer } else { Place::Bounce };
+            // SAFETY: the place is the operation's to write, until it has the message or has been released.
+            unsafe { inbound.aim(transfer.extent(place, inbound.len, &self.bytes)) };
+        }
+    }
     /// Runs steps up to the next copy, which it returns, or to a flag that is not up. `long` allows any copy, and
     /// not only a short one.
     fn next_job(&mut self, endpoint: &Endpoint, id: OpId, long: bool) -> Result<Option<Job>> {
+        if self.transfer.as_ref().is_some_and(|transfer| transfer.next == 0) {
+            self.aim();
+        }
         let Some(transfer) = &mut self.transfer else { return Ok(None) };
         let job = |kind, span: Span, pieces| Ok(Some(Job { id, len: span.len as usize, kind, pieces }));
         while let Some(&step) = transfer.plan.cpu.get(transfer.next) {
@@ -153,18 +202,23 @@ impl Op {
                     return piece
                         .map_or(Ok(None), |(kind, span)| job(kind, span, Some(Pieces::of(len).count())));
                 }
-                Step::Copy { from, to, span } if long || span.len <= SHORT => {
-                    return job(transfer.copy(from, to, span, &self.bytes), span, None);
+                Step::Copy { from, to, mut span } => {
+                    let mut kind = transfer.copy(from, to, span, &self.bytes);
+                    if let (Some(Visit::Wire(inbound)), Kind::Local { from, .. }) =
+                        (&transfer.visit, &mut kind)
+                    {
+                        (*from, span.len) = inbound.staged(span);
+                    }
+                    match span.len {
+                        0 => {}
+                        len if long || len <= SHORT => return job(kind, span, None),
+                        _ => break,
+                    }
                 }
-                Step::Transmit(place, span, ready) if long || span.len <= SHORT => {
-                    let socket = transfer.peer.as_ref().and_then(|peer| peer.socket.clone());
-                    let (Some(socket), Role::Transmit(number)) = (socket, transfer.role) else { break };
-                    let from = transfer.address_of(place, &self.bytes) + span.offset as usize;
-                    return job(
-                        Kind::Transmit { socket, number, from, offset: span.offset, ready },
-                        span,
-                        None,
-                    );
+                Step::Transmit(place, span, ready) => {
+                    if !transfer.transmit(place, span, ready == UP, &self.bytes) {
+                        break;
+                    }
                 }
                 _ => break,
             }

@@ -37,6 +37,8 @@ pub(super) enum Why {
     Closed = 3,
     Error = 4,
     Mismatch = 5,
+    /// The receiver cannot stage what the network brings.
+    NoMemory = 6,
 }
 
 impl Why {
@@ -61,6 +63,12 @@ impl Why {
             2 => "it was queued behind a failure there",
             3 => return Fate::Closed.loss(rank),
             5 => return mismatch(rank, true),
+            6 => {
+                return Error::new(
+                    ErrorKind::System,
+                    "there is no memory to hold the message until its receive",
+                );
+            }
             _ => "it failed there",
         };
         Error::new(ErrorKind::Aborted, format_args!("rank {rank} gave the transfer up: {what}"))
@@ -149,7 +157,7 @@ impl State {
     pub fn loss(&mut self, rank: u32) -> Error {
         let channel = self.channel(rank);
         channel.mourned |= channel.fate == Fate::Died;
-        channel.fate.loss(rank)
+        if channel.fate.is_gone() { channel.cell.loss(rank) } else { channel.fate.loss(rank) }
     }
 
     /// The rank whose end means that a receive from `source` must not wait. A wildcard fails for a death that has
@@ -229,8 +237,8 @@ impl State {
             died.extend((channel.fate == Fate::Died).then_some(rank as u32));
             if channel.fate.is_gone() {
                 channel.gone_at = Some(Instant::now());
-                channel.arriving.clear();
-                self.stock.refund(std::mem::take(&mut channel.staged));
+                channel.ledger.arriving.clear();
+                self.stock.refund(channel.ledger.settle(channel.ledger.sent));
             }
         }
         for id in self.live(|op| changed && op.posted) {
@@ -309,7 +317,7 @@ impl State {
         let held = !gone
             && !transfer.released
             && transfer.slots(&endpoint.shared).any(|(slot, end)| slot.is_held(end));
-        if !transfer.copying && !held {
+        if !transfer.copying && !held && !(transfer.by_cpu() && transfer.is_lent()) {
             if transfer.role == Role::Expect && !transfer.released {
                 // A copy that is queued goes ahead, and must not bring an older message.
                 transfer.clear_landing(endpoint, 0);
@@ -325,8 +333,8 @@ impl Transfer {
     /// Fails it at both ends, and drops the steps that are not queued.
     fn abandon(&mut self, endpoint: &Endpoint, cause: u64) {
         self.slots(&endpoint.shared).for_each(|(slot, _)| slot.close(cause));
-        match (&self.peer, self.role) {
-            (Some(peer), Role::Transmit(number)) => peer.tell(Frame::Failed { number, cause }),
+        match (&self.peer, &self.outbound) {
+            (Some(peer), Some(outbound)) => peer.tell(Frame::Failed { number: outbound.number, cause }),
             (Some(peer), _) => _ = peer.memory.as_ref().inspect(|memory| memory.control().alert()),
             (None, _) => {}
         }

@@ -89,8 +89,9 @@ impl Endpoint {
         if let Some(transfer) = op.is_due(self).then_some(&mut op.transfer).and_then(Option::as_mut) {
             let landed =
                 transfer.flag(Signal::Done, &self.shared).is_some_and(|flag| is_landed(flag.value()));
-            let copies =
-                |step: &Step| matches!(step, Step::Copy { .. }) || (*step == Step::Deliver && landed);
+            let copies = |step: &Step| {
+                matches!(step, Step::Copy { .. }) || (matches!(step, Step::Deliver(_)) && landed)
+            };
             if transfer.plan.finish.iter().any(copies) {
                 self.finish_aside(state, id);
             } else {
@@ -130,7 +131,9 @@ impl Handle {
     /// Blocks until the operation is over. `source` is a hint: the rank that its message is due from.
     pub fn wait(mut self, source: Option<usize>) -> Result<Status> {
         let (endpoint, id) = (&self.endpoint, self.id());
-        let expected = source.map(|rank| endpoint.shared.ring_from(rank as u32));
+        let expected = source
+            .filter(|&rank| endpoint.neighbour(rank).is_some())
+            .map(|rank| endpoint.shared.ring_from(rank as u32));
         let mut hurried = false;
         let outcome = endpoint.block_on(expected, None, |state| {
             if interrupt::has_fired() && !std::mem::replace(&mut hurried, true) {

@@ -19,9 +19,8 @@ use super::state::State;
 use crate::address::Status;
 use crate::error::{Error, Result};
 use crate::group::{Numbering, Traffic};
-use crate::link::frame::Frame;
+use crate::link::inbound::Inbound;
 use crate::link::peer::Peer;
-use crate::link::wire::Inbound;
 
 /// A message that is out of its ring.
 pub(super) struct Message {
@@ -52,12 +51,17 @@ impl Message {
     /// Where the bytes of an offered message are.
     pub fn window(&self, peer: &Peer) -> Result<Spot> {
         match (&self.payload, self.envelope.body) {
-            (Payload::Wire(inbound), _) => Ok(Spot::Here(inbound.address(), Memory::Pageable)),
+            (Payload::Wire(_), _) => Ok(Spot::Arriving),
             (_, Body::Offered(slot)) => {
                 peer.shared().slot(slot).main.get().map_or(Ok(Spot::Unknown), |at| Spot::of(at, peer))
             }
             _ => Ok(Spot::Unknown),
         }
+    }
+
+    /// Whether all of it is still to be fetched over the network.
+    pub fn could_land_on_device(&self) -> bool {
+        matches!(&self.payload, Payload::Wire(inbound) if inbound.offered && inbound.is_untouched())
     }
 
     pub fn fetch_plan(&self, own: Memory, window: &Spot) -> Plan {
@@ -75,19 +79,20 @@ impl Endpoint {
     pub(super) fn sender(&self, envelope: &Envelope) -> &Arc<Peer> {
         self.peer(envelope.key.source).expect("a sender is connected")
     }
-
-    /// Lets the sender send one more.
-    pub(super) fn count_received(&self, envelope: &Envelope) {
-        match self.sender(envelope) {
-            peer if peer.memory.is_some() => self.shared.ring_from(peer.rank).count_received(),
-            // A captured message has staged nothing.
-            peer if envelope.path == Path::Replayed => peer.tell(Frame::Received { len: 0 }),
-            peer => peer.tell(Frame::Received { len: envelope.len }),
-        }
-    }
 }
 
 impl State {
+    /// Lets the sender send one more.
+    pub fn count_received(&mut self, endpoint: &Endpoint, envelope: &Envelope) {
+        let peer = endpoint.sender(envelope);
+        if peer.memory.is_some() {
+            return endpoint.shared.ring_from(peer.rank).count_received();
+        }
+        // A captured message has staged nothing.
+        let staged = envelope.len > endpoint.policy.eager_limit && envelope.path != Path::Replayed;
+        self.channel(peer.rank).ledger.receive(peer, if staged { envelope.len } else { 0 });
+    }
+
     /// Whether [`Self::drain`] would find anything.
     pub fn has_mail(&self, endpoint: &Endpoint) -> bool {
         !self.arrivals.is_empty()
@@ -174,6 +179,10 @@ impl State {
         if let Body::Captured(request) = message.envelope.body {
             return endpoint.turn_capture_away(peer, request);
         }
+        if let Payload::Wire(inbound) = &message.payload {
+            // Its sender owes its receiver nothing, and the pieces are dropped as they come.
+            return inbound.slot.close(Why::Closed.at(endpoint.rank));
+        }
         let Some(visit @ Visit::Shared(..)) = message.visit(peer) else { return };
         let (slot, control) = (visit.slot(), peer.shared().control());
         match why {
@@ -188,7 +197,7 @@ impl State {
     /// Gives a matched receive its message. One that has come second already has the kit for it.
     pub fn accept(&mut self, endpoint: &Endpoint, id: OpId, mut message: Message) {
         let (envelope, peer) = (message.envelope, endpoint.sender(&message.envelope));
-        endpoint.count_received(&envelope);
+        self.count_received(endpoint, &envelope);
         if let Payload::Inline(bytes) = &mut message.payload
             && self.receive_in_place(id, &envelope, |out| out.copy_from_slice(bytes))
         {
@@ -216,9 +225,7 @@ impl State {
         if let Body::Captured(request) = envelope.body {
             return self.doom(id, endpoint.refuse_capture(peer, request), None);
         }
-        // Over a socket, word of a failure begins as an empty message.
-        let may_be_failure = len == 0 && matches!(message.payload, Payload::Wire(_));
-        if op.what.label().is_some() && len != capacity && !may_be_failure {
+        if op.what.label().is_some() && len != capacity {
             self.turn_away(endpoint, &message, Some(Why::Mismatch));
             return self.doom(id, mismatch(peer.rank, false), None);
         }
@@ -245,10 +252,15 @@ impl State {
         if let Some(visit) = message.visit(peer) {
             if transfer.role == Role::Expect {
                 transfer.clear_landing(endpoint, len);
-                transfer.plan.cpu = Plan::forward(len);
+                let on_device = transfer.kit.device.is_some() && message.could_land_on_device();
+                let target = if on_device { Target::DeviceLanding } else { Target::HostLanding };
+                transfer.lands_on_device = on_device;
+                transfer.plan.cpu =
+                    Plan::forward(len, target, transfer.kit.host.as_ref().map_or(0, |block| block.len));
             } else {
                 (transfer.role, transfer.direct) = (Role::Fetch, message.envelope.path == Path::Direct);
                 transfer.plan = message.fetch_plan(memory, &window);
+                transfer.lands_on_device = transfer.kit.device.is_some();
                 let path = route::through(message.envelope.path, memory, window.memory());
                 self.op(id).status.iter_mut().for_each(|status| status.path = path);
             }
@@ -266,6 +278,7 @@ impl State {
         let has_cpu_steps = transfer.has_cpu_steps();
         self.op(id).transfer = Some(transfer);
         if has_cpu_steps {
+            self.op(id).aim();
             self.activate(id);
         }
     }

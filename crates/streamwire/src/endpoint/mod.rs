@@ -22,6 +22,7 @@ mod pool;
 mod progress;
 mod quick;
 mod recv;
+mod remote;
 mod send;
 mod shortcut;
 mod stall;
@@ -30,10 +31,11 @@ mod stock;
 mod submit;
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use streamwire_proto::route::{Policy, Reach};
 
 pub(crate) use self::call::{Call, Item, Ticket};
@@ -45,10 +47,11 @@ use crate::config::{Config, Progress};
 use crate::cuda::device::Device;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::graveyard;
-use crate::error::{Attempt, Result};
+use crate::error::{Attempt, Error, Result};
 use crate::failure::Failure;
 use crate::link::card::Card;
 use crate::link::hub::Hub;
+use crate::link::network::Network;
 use crate::link::shared::Shared;
 
 static ALL: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
@@ -69,6 +72,8 @@ pub(crate) struct Endpoint {
     /// Nonblocking calls that the program has yet to wait for.
     pub open_requests: AtomicUsize,
     hub: Hub,
+    /// Reaches the ranks that share no memory with this one, if there are any.
+    network: Option<Arc<Network>>,
     pairs: Pairs,
     ranks: Vec<Rank>,
     /// What every rank can do with this one's memory.
@@ -83,6 +88,7 @@ impl Endpoint {
         config: Config,
         cards: Vec<Card>,
         hub: Hub,
+        network: Option<Arc<Network>>,
         device: Option<&'static Device>,
     ) -> Result<Arc<Self>> {
         let shared = Shared::create(cards.len())?;
@@ -91,11 +97,12 @@ impl Endpoint {
         let (pairs, mirrors) = (Pairs::default(), gpu.as_ref().and_then(|gpu| gpu.mirrors.clone()));
         hub.door.lasting.get_or_init(|| Box::new((mirrors, Arc::clone(&pairs.pools))));
         crate::idle::expect_ranks(cards[rank].ranks_on_own_cpus(&cards));
+        let ranks: Vec<_> = cards.iter().map(|_| Rank::default()).collect();
         let endpoint = Arc::new(Self {
             rank: rank as u32,
             policy: Policy { eager_limit: config.eager_limit, strict: config.progress == Progress::Strict },
-            ranks: cards.iter().map(|_| Rank::default()).collect(),
-            state: Mutex::new(State::new(cards.len())),
+            state: Mutex::new(State::new(ranks.iter().map(|rank| Arc::clone(&rank.fate)))),
+            ranks,
             open_requests: AtomicUsize::new(0),
             reach_of_all: OnceLock::new(),
             threads: Mutex::default(),
@@ -104,13 +111,21 @@ impl Endpoint {
             shared,
             gpu,
             hub,
+            network,
             pairs,
         });
         endpoint.connect_to_self();
-        let started = (endpoint.spawn("sw-progress", Self::serve))
-            .and_then(|()| endpoint.spawn("sw-pairs", Self::serve_pairs))
+        let cpu = endpoint.progress_cpu();
+        let started = (endpoint.spawn("sw-progress", cpu, Self::serve))
+            .and_then(|()| endpoint.spawn("sw-pairs", cpu, Self::serve_pairs))
             .and_then(|()| {
-                endpoint.spawn("sw-sockets", |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))
+                endpoint.spawn("sw-sockets", None, |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))
+            })
+            .and_then(|()| {
+                endpoint
+                    .network
+                    .as_ref()
+                    .map_or(Ok(()), |_| endpoint.spawn("sw-network", cpu, Self::serve_network))
             });
         if let Err(error) = started {
             endpoint.stop_threads();
@@ -122,12 +137,26 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    fn spawn(self: &Arc<Self>, name: &str, body: fn(&Self)) -> Result<()> {
-        let endpoint = Arc::clone(self);
-        let thread =
-            thread::Builder::new().name(name.into()).spawn(move || body(&endpoint)).to("start a thread")?;
-        self.threads.lock().push(thread);
-        Ok(())
+    fn progress_cpu(&self) -> Option<usize> {
+        let (cpus, rank) = (&self.config.progress_cpus, self.rank as usize);
+        let before =
+            self.cards[..rank].iter().filter(|card| card.site.room == self.cards[rank].site.room).count();
+        before.checked_rem(cpus.len()).map(|index| cpus[index])
+    }
+
+    fn spawn(self: &Arc<Self>, name: &str, cpu: Option<usize>, body: fn(&Self)) -> Result<()> {
+        let (endpoint, (report, pinned)) = (Arc::clone(self), mpsc::channel());
+        let run = move || {
+            let mut cpus = CpuSet::new();
+            // The caller is waiting for it.
+            let _ = report.send(cpu.map_or(Ok(()), |cpu| (cpus.set(cpu), sched_setaffinity(None, &cpus)).1));
+            body(&endpoint);
+        };
+        self.threads.lock().push(thread::Builder::new().name(name.into()).spawn(run).to("start a thread")?);
+        let refused = |cpu| {
+            Error::invalid(format_args!("progress_cpus names CPU {cpu}, which this process may not use"))
+        };
+        cpu.filter(|_| !matches!(pinned.recv(), Ok(Ok(())))).map_or(Ok(()), |cpu| Err(refused(cpu)))
     }
 
     pub fn size(&self) -> usize {

@@ -10,6 +10,7 @@ use streamwire_proto::schedule::{Form, Order};
 use streamwire_proto::slot::{End, Flag, Region, Slot, UP, Window};
 use streamwire_proto::step::Signal;
 
+use super::remote::Outbound;
 use super::stock::Kit;
 use crate::address::Status;
 use crate::buffer::storage::Bytes;
@@ -19,10 +20,11 @@ use crate::cuda::submission::Bindings;
 use crate::error::{Error, Operation, Result};
 use crate::failure::{Era, Failure};
 use crate::group::Group;
+use crate::link::inbound::Inbound;
 use crate::link::peer::Peer;
 use crate::link::segment::Segment;
 use crate::link::shared::Shared;
-use crate::link::wire::Inbound;
+
 use crate::stream::lane::Point;
 
 /// An operation's index in the table, and its entry on the board.
@@ -114,8 +116,8 @@ pub(super) enum Role {
     Fetch,
     /// A send to the receiver's window.
     Push,
-    /// A send over a socket, as the message with this number.
-    Transmit(u64),
+    /// A send over the network.
+    Transmit,
 }
 
 /// A slot that the other end owns.
@@ -144,6 +146,8 @@ pub(super) enum Spot {
     Mapped(usize, Arc<Segment>),
     /// At an address of another process.
     Remote(usize, u32),
+    /// Wherever its [`Inbound`] has put each piece.
+    Arriving,
     /// In the peer's device memory, which only a call can map.
     Exported(Window),
 }
@@ -167,7 +171,7 @@ impl Spot {
         match self {
             Self::Here(_, memory) => *memory,
             Self::Mapped(..) => Memory::Shared,
-            Self::Unknown | Self::Remote(..) => Memory::Pageable,
+            Self::Unknown | Self::Remote(..) | Self::Arriving => Memory::Pageable,
             Self::Exported(_) => Memory::Device,
         }
     }
@@ -175,7 +179,7 @@ impl Spot {
     pub fn address(&self) -> usize {
         match *self {
             Self::Here(address, _) | Self::Mapped(address, _) | Self::Remote(address, _) => address,
-            Self::Unknown | Self::Exported(_) => 0,
+            Self::Unknown | Self::Arriving | Self::Exported(_) => 0,
         }
     }
 }
@@ -188,10 +192,13 @@ pub(super) struct Transfer {
     pub direct: bool,
     pub plan: Plan,
     pub kit: Kit,
-    /// The other end, once it has a part in a slot or a socket.
+    /// The other end, once it has a part in a slot or in the network.
     pub peer: Option<Arc<Peer>>,
     pub visit: Option<Visit>,
     pub window: Spot,
+    pub outbound: Option<Outbound>,
+    /// The network writes to its block of device memory, and not to that of host memory.
+    pub lands_on_device: bool,
     /// An inline message that waits for the stream.
     pub payload: Option<Vec<u8>>,
 
@@ -248,7 +255,12 @@ impl Transfer {
 
     /// Whether nothing of it is left to run.
     pub fn is_through(&self) -> bool {
-        !self.has_cpu_steps() && !self.copying && self.flights == 0 && !self.finish_due
+        !self.has_cpu_steps() && !self.copying && self.flights == 0 && !self.finish_due && !self.is_lent()
+    }
+
+    /// Whether the network is reading its memory.
+    pub fn is_lent(&self) -> bool {
+        self.outbound.as_ref().is_some_and(|outbound| outbound.loan.out() > 0)
     }
 
     pub fn by_cpu(&self) -> bool {
@@ -261,8 +273,10 @@ impl Transfer {
         let staged_here = self.visit.is_some() && !self.direct && self.window.memory() != Memory::Device;
         match self.role {
             Role::Local => true,
-            Role::Transmit(_) => {
-                !self.has_cpu_steps() || self.copying && self.next + 1 == self.plan.cpu.len()
+            Role::Transmit => {
+                let is_sent = |outbound: &Outbound| outbound.is_handed && outbound.loan.is_repaid();
+                !self.has_cpu_steps()
+                    || self.next + 1 == self.plan.cpu.len() && self.outbound.as_ref().is_some_and(is_sent)
             }
             Role::Offer => up(Signal::Done) || self.own_slot(shared).is_some_and(Slot::is_left),
             Role::Fetch | Role::Expect if staged_here => up(Signal::Ready),

@@ -1,37 +1,30 @@
 //! Connecting to peers, and hearing from their sockets.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use streamwire_proto::bell::Urgency;
-use streamwire_proto::key::Key;
-use streamwire_proto::ring::{Body, Envelope};
-use streamwire_proto::route::{Path, Reach, Reason};
-use streamwire_proto::slot::UP;
+use streamwire_proto::route::Reach;
 
 use super::Endpoint;
-use super::fail::Why;
-use super::inbox::{Message, Payload};
-use crate::config::Link;
 use crate::cuda::mappings::{Mapped, Notice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::Group;
 use crate::interrupt;
 use crate::link::frame::Frame;
 use crate::link::hub::{Listener, Socket};
-use crate::link::peer::{Fate, FateCell, Peer};
+use crate::link::peer::{Fate, FateCell, Peer, Way};
 use crate::link::shared::Shared;
 use crate::link::single_copy;
-use crate::link::wire::Inbound;
 
 /// What may be read of a rank without the lock.
 #[derive(Default)]
 pub(super) struct Rank {
     peer: OnceLock<Arc<Peer>>,
-    fate: Arc<FateCell>,
+    pub fate: Arc<FateCell>,
     dialled: AtomicBool,
     /// Held from answering its hello until it is attached, in which time it may send and be gone.
     greeting: Mutex<()>,
@@ -106,8 +99,12 @@ impl Endpoint {
         if known.dialled.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
+        if let Some(network) = self.network.as_ref().filter(|_| self.is_remote(rank)) {
+            network.send(rank, Frame::Beat {}, &[]);
+            return Ok(());
+        }
         let answered =
-            self.hub.dial(rank, &self.cards[rank as usize].name, self.hello(rank), self.memory_to_share());
+            self.hub.dial(rank, &self.cards[rank as usize].name, self.hello(rank), self.shared.file.fd());
         known.dialled.store(answered.is_ok(), Ordering::Release);
         let _greeted = known.greeting.lock();
         if !answered? && known.peer.get().is_none() {
@@ -116,8 +113,17 @@ impl Endpoint {
         Ok(())
     }
 
-    fn memory_to_share(&self) -> Option<BorrowedFd<'_>> {
-        (self.config.link != Link::Socket).then(|| self.shared.file.fd())
+    fn is_remote(&self, rank: u32) -> bool {
+        self.cards[self.rank as usize].apart_from(&self.cards[rank as usize]).is_some()
+    }
+
+    pub(super) fn fate_of(&self, rank: u32) -> &FateCell {
+        &self.ranks[rank as usize].fate
+    }
+
+    /// Like [`Self::connect`], for callers that cannot do without the peer.
+    pub fn require(&self, rank: u32, deadline: Option<Instant>) -> Result<&Arc<Peer>> {
+        self.connect(rank, deadline)?.ok_or_else(|| self.fate_of(rank).loss(rank))
     }
 
     fn can_read(&self, rank: u32) -> bool {
@@ -129,10 +135,16 @@ impl Endpoint {
     }
 
     pub(super) fn connect_to_self(&self) {
-        self.attach(self.rank, true, Some(Arc::clone(&self.shared)), None);
+        self.attach(self.rank, true, Some(Arc::clone(&self.shared)), Way::None);
     }
 
-    fn attach(&self, rank: u32, single_copy: bool, memory: Option<Arc<Shared>>, socket: Option<Arc<Socket>>) {
+    pub(super) fn attach_remote(&self, rank: u32) {
+        self.network
+            .iter()
+            .for_each(|network| self.attach(rank, false, None, Way::Network(Arc::clone(network))));
+    }
+
+    fn attach(&self, rank: u32, single_copy: bool, memory: Option<Arc<Shared>>, way: Way) {
         let (ours, theirs) = (&self.cards[self.rank as usize], &self.cards[rank as usize]);
         let known = &self.ranks[rank as usize];
         let peer = Arc::new(Peer {
@@ -144,19 +156,19 @@ impl Endpoint {
             sends_by_cpu: AtomicBool::new(false),
             fate: Arc::clone(&known.fate),
             memory,
-            socket,
+            way,
         });
         let mut state = self.state.lock();
         if state.closing {
             peer.tell(Frame::Closing {});
         }
-        state.connected.push(Arc::clone(&peer));
+        if peer.memory.is_some() { &mut state.connected } else { &mut state.remote }.push(Arc::clone(&peer));
         known.peer.get_or_init(|| peer);
         self.shared.control().ring(None);
     }
 
-    fn seal_fate(&self, rank: u32, fate: Fate) {
-        self.ranks[rank as usize].fate.advance(fate);
+    pub(super) fn seal_fate(&self, rank: u32, fate: Fate) {
+        self.fate_of(rank).advance(fate);
         let mut state = self.state.lock();
         let channel = state.channel(rank);
         channel.fate = channel.fate.max(fate);
@@ -167,64 +179,6 @@ impl Endpoint {
 
     fn notify_gpu(&self, notice: Notice) {
         self.gpu.as_ref().inspect(|gpu| gpu.mappings.notify(notice));
-    }
-
-    fn receive_over_socket(&self, rank: u32, frame: Frame, payload: &[u8]) {
-        let mut state = self.state.lock();
-        let channel = state.channel(rank);
-        match frame {
-            Frame::Envelope { number, context, tag, len } => {
-                let inbound = Inbound::new(len);
-                channel.arriving.extend(inbound.clone().map(|inbound| (number, inbound)));
-                let envelope = Envelope {
-                    key: Key { context: context as u32, source: rank, tag: tag as u32 },
-                    len,
-                    body: if inbound.is_some() { Body::Offered(0) } else { Body::Failed },
-                    path: Path::Staged(Reason::NoSharedMemory),
-                    claim: None,
-                };
-                state
-                    .arrivals
-                    .push_back(Message { envelope, payload: inbound.map_or(Payload::None, Payload::Wire) });
-            }
-            Frame::Captured { request, context, tag, len } => {
-                let key = Key { context: context as u32, source: rank, tag: tag as u32 };
-                let envelope = Envelope {
-                    key,
-                    len,
-                    body: Body::Captured(request as u32),
-                    path: Path::Replayed,
-                    claim: None,
-                };
-                state.arrivals.push_back(Message { envelope, payload: Payload::None });
-            }
-            Frame::Bytes { number, offset, ready } => {
-                let Some(inbound) = channel.arriving.get(&number).cloned() else { return };
-                if ready >= UP {
-                    channel.arriving.remove(&number);
-                }
-                drop(state);
-                if !inbound.append(offset, payload, ready) {
-                    inbound.slot.close(Why::Error.at(rank));
-                    self.shared.control().alert();
-                }
-                if ready == 0 {
-                    return;
-                }
-            }
-            Frame::Failed { number, cause } => {
-                channel.arriving.remove(&number).inspect(|inbound| inbound.slot.close(cause));
-                self.shared.control().alert();
-            }
-            Frame::Received { len } => {
-                let share = if len > self.config.eager_limit { len.min(channel.staged) } else { 0 };
-                channel.received += 1;
-                channel.staged -= share;
-                state.stock.refund(share);
-            }
-            _ => return,
-        }
-        self.shared.control().ring(Some(Urgency::Routine));
     }
 }
 
@@ -238,15 +192,18 @@ impl Listener for Endpoint {
     ) -> Result<()> {
         // The answer has to be the first frame, so it goes before other threads learn of the peer.
         let answer =
-            || socket.dialled.is_none().then(|| socket.greet(self.hello(rank), self.memory_to_share()));
+            || socket.dialled.is_none().then(|| socket.greet(self.hello(rank), self.shared.file.fd()));
         if self.peer(rank).is_some() {
             answer();
             return Ok(());
         }
         let _greeting = self.ranks[rank as usize].greeting.lock();
-        let memory = memory.map(|fd| Shared::attach(fd, self.size())).transpose()?;
+        let memory = memory.ok_or_else(|| {
+            Error::new(ErrorKind::System, "its shared memory did not come: too many files are open")
+        })?;
+        let memory = Some(Shared::attach(memory, self.size())?);
         answer();
-        self.attach(rank, can_read && self.can_read(rank), memory, Some(Arc::clone(socket)));
+        self.attach(rank, can_read && self.can_read(rank), memory, Way::Socket(Arc::clone(socket)));
         Ok(())
     }
 
@@ -266,10 +223,7 @@ impl Listener for Endpoint {
                 _ = peer.memory.as_ref().inspect(|memory| memory.forget_segment(start))
             }
             Frame::Note {} => self.receive_note(rank, payload),
-            Frame::Part { request, start, end } => {
-                self.receive_part(rank, request as u32, start..end, payload)
-            }
-            _ => self.receive_over_socket(rank, frame, payload),
+            _ => {}
         }
     }
 

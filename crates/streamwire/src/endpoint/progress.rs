@@ -89,9 +89,12 @@ impl State {
                 && op.form.order == Order::Host
                 && op.has_waiter
                 && op.waker.is_none();
-            !op.over && (op.failed.is_some() || !(op.form.is_attended() || early || can_wait))
+            op.waker.is_some()
+                || !op.over && (op.failed.is_some() || !(op.form.is_attended() || early || can_wait))
         };
-        !self.doomed.is_empty() || self.chores || self.active.iter().any(unattended)
+        // Waking a thread for a message would take longer than the network does.
+        let awaits_network = self.prompt_receives > 0 && !self.remote.is_empty();
+        !self.doomed.is_empty() || self.chores || awaits_network || self.active.iter().any(unattended)
     }
 
     /// How long a thread may sleep before something that rings no bell needs a look.
@@ -103,7 +106,7 @@ impl State {
 }
 
 impl Endpoint {
-    /// One pass. It may unlock the state for one copy if `long`. Says whether anything happened.
+    /// One pass. It unlocks the state to poll the network, and if `long` for one copy. Says whether anything happened.
     pub(super) fn pass(&self, state: &mut Guard<'_>, long: bool) -> bool {
         let mut changed = state.tend(self) | state.land_flights(self);
         if !state.active.is_empty() {
@@ -114,6 +117,9 @@ impl Endpoint {
                 let result = MutexGuard::unlocked(state, || unsafe { job.run() });
                 state.finish_job(self, &job, result);
             }
+        }
+        if self.network.is_some() {
+            changed |= MutexGuard::unlocked(state, || self.poll_network());
         }
         if changed {
             // A sleeper armed its bell before it last held the lock.
@@ -200,6 +206,7 @@ impl Endpoint {
             };
             // Whoever asks `ready` about a flag needs it polled, and cannot say so.
             let limit = state.longest_sleep(polls || expected.is_none(), nap, deadline);
+            self.leave_network_alone();
             MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
             if (state.has_flights() || state.closing)
                 && gpu_checked.get_or_insert_with(Instant::now).elapsed() > GPU_CHECK
@@ -259,6 +266,9 @@ impl Endpoint {
                 continue;
             };
             let limit = if state.pollers == 0 { state.longest_sleep(polls, nap, None) } else { TICK };
+            if state.pollers == 0 {
+                self.leave_network_alone();
+            }
             MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
             bell.disarm();
             if !polls {

@@ -73,7 +73,10 @@ impl Endpoint {
             }
             Body::Offered(_) => {
                 let window = message.window(self.sender(envelope))?;
-                Second::Fetch(entry.needs(&message.fetch_plan(local.memory, &window), envelope.len))
+                let needs = entry.needs(&message.fetch_plan(local.memory, &window), envelope.len);
+                Second::Fetch(
+                    needs.on_device_if(self.goes_gpudirect(envelope.len) && message.could_land_on_device()),
+                )
             }
             _ => Second::Plain,
         })
@@ -98,7 +101,15 @@ impl State {
             }
             let transfer = match entry.local() {
                 local if local.memory == Memory::Device => {
-                    Some(self.expect(endpoint, entry, endpoint.policy.landings(entry.reach, local))?)
+                    let mut landings = endpoint.policy.landings(entry.reach, local);
+                    // Not for a wildcard, whose sender might be one that would try to map it.
+                    if endpoint.goes_gpudirect(local.len)
+                        && pattern.source.is_some()
+                        && entry.reach.shared.is_err()
+                    {
+                        landings.device = Some(local.len);
+                    }
+                    Some(self.expect(endpoint, entry, landings)?)
                 }
                 _ => self.plain(endpoint, entry)?,
             };

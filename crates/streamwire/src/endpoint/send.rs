@@ -14,12 +14,12 @@ use streamwire_proto::slot::{Slot, Terms, Window};
 use super::Endpoint;
 use super::call::Posted;
 use super::entry::Entry;
-use super::fail::Why;
+
 use super::op::{Role, Spot, Transfer, Visit};
 use super::state::State;
 use super::stock::{Limit, Needs, Stall};
 use crate::address::Status;
-use crate::link::frame::Frame;
+
 use crate::link::peer::{Fate, Peer};
 
 /// Zeroes what a message of `len` leaves of a host landing, if the receiver is going to copy all of it.
@@ -46,7 +46,7 @@ impl State {
         let channel = self.channel(peer.rank);
         let room = match &peer.memory {
             Some(memory) => channel.producer.room(memory.ring_from(endpoint.rank), limit),
-            None if channel.sent - channel.received < limit => Ok(()),
+            None if channel.ledger.sent.count - channel.ledger.settled.count < limit => Ok(()),
             None => Err(Full::Unreceived),
         };
         room.map_err(|full| if full == Full::Cells { Stall::Peer } else { Stall::Limit(Limit::Unreceived) })
@@ -61,6 +61,10 @@ impl State {
         bytes: Option<&[u8]>,
     ) -> Result<(), Stall> {
         self.room(endpoint, peer, bytes.map_or(u64::MAX, |_| endpoint.config.unreceived_limit))?;
+        if peer.memory.is_none() {
+            self.send_whole(peer, key, bytes);
+            return Ok(());
+        }
         let (body, bytes) = bytes.map_or((Body::Failed, &[][..]), |bytes| (Body::Inline, bytes));
         let envelope = Envelope { key, len: bytes.len() as u64, body, path: Path::Inline, claim: None };
         self.channel(peer.rank).producer.push(peer.shared().ring_from(endpoint.rank), &envelope, bytes);
@@ -68,29 +72,12 @@ impl State {
         Ok(())
     }
 
-    fn announce_over_socket(&mut self, peer: &Peer, key: Key, len: u64) -> u64 {
-        let channel = self.channel(peer.rank);
-        channel.sent += 1;
-        peer.tell(Frame::Envelope {
-            number: channel.sent,
-            context: key.context.into(),
-            tag: key.tag.into(),
-            len,
-        });
-        channel.sent
-    }
-
     /// Sends word that a message will not come, so that its receive fails instead of waiting.
     pub fn try_send_failure(&mut self, endpoint: &Endpoint, peer: &Peer, key: Key) -> Result<(), Stall> {
         if self.channel(peer.rank).fate.is_gone() || self.closing {
             return Ok(());
         }
-        if peer.memory.is_some() {
-            return self.send_inline(endpoint, peer, key, None);
-        }
-        let number = self.announce_over_socket(peer, key, 0);
-        peer.tell(Frame::Failed { number, cause: Why::Behind.at(endpoint.rank) });
-        Ok(())
+        self.send_inline(endpoint, peer, key, None)
     }
 
     /// Changes nothing if it stalls.
@@ -114,23 +101,17 @@ impl State {
 
         let at_hand =
             entry.form.order == Order::Host && local.memory != Memory::Device && entry.behind.is_empty();
-        if at_hand && fate == Fate::Alive && endpoint.policy.inlines(peer.reach, local.len) {
+        if at_hand && fate == Fate::Alive && endpoint.sends_whole(peer, local.len) {
             // SAFETY: it is host memory, leased or borrowed, with no earlier use to wait for.
             let bytes =
                 unsafe { std::slice::from_raw_parts(entry.bytes.address as *const u8, entry.bytes.len) };
-            return self
-                .send_inline(endpoint, peer, key, Some(bytes))
-                .map(|()| Posted::Done(status(Path::Inline)));
+            let path = if peer.memory.is_some() { Path::Inline } else { peer.staged() };
+            return self.send_inline(endpoint, peer, key, Some(bytes)).map(|()| Posted::Done(status(path)));
         }
         self.room(endpoint, peer, endpoint.config.unreceived_limit)?;
         let Some(memory) = &peer.memory else {
             let transfer = self.transmit(endpoint, entry, peer)?;
-            return Ok(self.enter(
-                endpoint,
-                entry,
-                Some(transfer),
-                Some(status(Path::Staged(Reason::NoSharedMemory))),
-            ));
+            return Ok(self.enter(endpoint, entry, Some(transfer), Some(status(peer.staged()))));
         };
 
         let (ring, control) = (memory.ring_from(endpoint.rank), memory.control());
@@ -229,21 +210,5 @@ impl State {
         (transfer.plan, transfer.window) = (plan, spot);
         transfer.visit = peer.memory.clone().map(|memory| Visit::Shared(memory, index));
         Ok(Routed { transfer: Some(transfer), body: Body::Pushed, path, urgency: None })
-    }
-
-    fn transmit(
-        &mut self,
-        endpoint: &Endpoint,
-        entry: &Entry<'_>,
-        peer: &Arc<Peer>,
-    ) -> Result<Box<Transfer>, Stall> {
-        let Local { memory, len, .. } = entry.local();
-        let (plan, share) = (Plan::transmit(memory, len), self.stock.admit(len, &endpoint.config)?);
-        let mut transfer = self.equip(endpoint, entry.needs(&plan, len))?;
-        self.stock.charge(share);
-        self.channel(peer.rank).staged += share;
-        transfer.role = Role::Transmit(self.announce_over_socket(peer, entry.key(endpoint), len));
-        (transfer.plan, transfer.peer) = (plan, Some(Arc::clone(peer)));
-        Ok(transfer)
     }
 }

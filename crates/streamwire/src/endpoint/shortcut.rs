@@ -18,14 +18,15 @@ impl State {
 }
 
 impl Endpoint {
-    fn neighbour(&self, rank: usize) -> Option<&Peer> {
+    /// The peer, if it is connected and shares memory.
+    pub(super) fn neighbour(&self, rank: usize) -> Option<&Peer> {
         self.peer(rank.try_into().ok()?).map(|peer| &**peer).filter(|peer| peer.memory.is_some())
     }
 
     /// Says whether the message is sent.
     pub fn send_at_once(&self, context: u32, rank: usize, tag: u32, bytes: &[u8]) -> bool {
-        let inlines = |peer: &&Peer| self.policy.inlines(peer.reach, bytes.len() as u64);
-        let Some(peer) = self.neighbour(rank).filter(inlines) else { return false };
+        let peer = rank.try_into().ok().and_then(|rank| self.peer(rank));
+        let Some(peer) = peer.filter(|peer| self.sends_whole(peer, bytes.len() as u64)) else { return false };
         let mut state = self.state.lock();
         state.is_calm(peer)
             && state.send_inline(self, peer, Key { context, source: self.rank, tag }, Some(bytes)).is_ok()

@@ -78,6 +78,10 @@ impl Endpoint {
             };
             let now = Instant::now();
             nudges.send(state, |rank| limit.is_some() || what.peer == Some(rank));
+            if limit.is_some() {
+                let State { remote, channels, .. } = &mut **state;
+                remote.iter().for_each(|peer| channels[peer.rank as usize].ledger.ask(peer));
+            }
             let describe =
                 || limit.map_or("the peer is not responding".into(), |limit| limit.describe(&self.config));
             if interrupt::is_late(deadline) {
@@ -110,7 +114,16 @@ impl Endpoint {
                 let len = state.stock.device.plan_growth(len, limit);
                 let arena = MutexGuard::unlocked(state, || {
                     self.tidy();
-                    gpu.allocate(len as usize, &self.shared)
+                    let mut arena = gpu.allocate(len as usize, &self.shared)?;
+                    if let Some(network) = self.network.as_ref().filter(|network| network.gpudirect.is_some())
+                    {
+                        let _current = gpu.device.enter();
+                        // SAFETY: the arena drops its registration first, and outlives the transfers that share it.
+                        let registration =
+                            unsafe { network.context.register(arena.memory.address(), len as usize) }?;
+                        arena.registration = Some(Arc::new(registration));
+                    }
+                    Ok::<_, Error>(arena)
                 })?;
                 state.stock.device.add(Arc::new(arena), len);
             }

@@ -1,6 +1,6 @@
 //! What is behind an endpoint's lock, and how operations enter and leave it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -15,12 +15,12 @@ use super::collectives::Collectives;
 use super::fail::Doom;
 use super::inbox::Message;
 use super::op::{Op, OpId, Role, Transfer};
+use super::remote::Ledger;
 use super::stock::{Kit, Needs, Stall, Stock};
 use crate::buffer::storage::Storage;
 use crate::error::{Error, Operation, Result};
 use crate::failure::Failure;
-use crate::link::peer::{Fate, Peer};
-use crate::link::wire::Inbound;
+use crate::link::peer::{Fate, FateCell, Peer};
 use crate::stream::lane::{Lane, Point};
 
 /// A process's sockets may close before its GPU work has stopped. This long after, it has.
@@ -47,11 +47,10 @@ pub(super) struct Channel {
     pub mourned: bool,
     lingering: VecDeque<Lingering>,
 
-    // For a link that shares no memory.
-    pub sent: u64,
-    pub received: u64,
-    pub staged: u64,
-    pub arriving: HashMap<u64, Arc<Inbound>>,
+    /// Knows why it is gone.
+    pub cell: Arc<FateCell>,
+    /// Over the network.
+    pub ledger: Ledger,
 }
 
 impl Channel {
@@ -78,10 +77,12 @@ pub(super) struct State {
     /// Flights added since the last landing.
     launched: usize,
     pub unexpected: Unexpected<Message>,
-    /// Messages from sockets, on their way to matching.
+    /// Messages from the network, on their way to matching.
     pub arrivals: VecDeque<Message>,
     pub channels: Vec<Channel>,
+    /// The peers that share memory, and those that the network reaches.
     pub connected: Vec<Arc<Peer>>,
+    pub remote: Vec<Arc<Peer>>,
     pub stock: Stock,
     pub collectives: Collectives,
 
@@ -114,20 +115,18 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(ranks: usize) -> Self {
-        let channel = |_| Channel {
+    pub fn new(fates: impl Iterator<Item = Arc<FateCell>>) -> Self {
+        let channel = |cell| Channel {
             producer: Producer::default(),
             fate: Fate::Alive,
             fate_handled: Fate::Alive,
             gone_at: None,
             mourned: false,
             lingering: VecDeque::new(),
-            sent: 0,
-            received: 0,
-            staged: 0,
-            arriving: HashMap::new(),
+            cell,
+            ledger: Ledger::default(),
         };
-        Self { channels: (0..ranks).map(channel).collect(), ..Self::default() }
+        Self { channels: fates.map(channel).collect(), ..Self::default() }
     }
 
     pub fn op(&mut self, id: OpId) -> &mut Op {

@@ -12,6 +12,7 @@ use crate::cuda::mappings::Export;
 use crate::error::Error;
 use crate::link::segment::Segment;
 use crate::link::shared::{SLOTS, Shared};
+use crate::ucx::Extent;
 
 /// Why a call cannot go on just now.
 pub(super) enum Stall {
@@ -61,6 +62,13 @@ pub(super) struct Needs {
     pub device: Option<u64>,
 }
 
+impl Needs {
+    /// With its block in device memory instead of host memory.
+    pub fn on_device_if(self, on_device: bool) -> Self {
+        if on_device { Self { host: None, device: self.host, ..self } } else { self }
+    }
+}
+
 /// What one operation has borrowed.
 #[derive(Default)]
 pub(super) struct Kit {
@@ -90,6 +98,13 @@ impl Block<Exported> {
 
     pub fn window(&self) -> Window {
         self.memory.export.window(self.address(), self.len)
+    }
+
+    /// Its first `len` bytes, for the network.
+    pub fn extent(&self, len: u64) -> Extent {
+        let registration =
+            Some(Arc::clone(self.memory.registration.as_ref().expect("gpudirect registers staging")));
+        Extent { address: self.address() as usize, len: len as usize, registration }
     }
 }
 

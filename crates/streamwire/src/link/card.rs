@@ -1,12 +1,14 @@
 //! What each rank tells all others at start-up, and what follows from it for a pair.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use streamwire_proto::route::{Reach, Reason};
 
+use super::network::Contact;
 use super::place::Site;
 use crate::config::{Config, Engine, Link, Progress};
 use crate::cuda::device::{GpuInfo, gpus, has_atomics};
@@ -18,10 +20,12 @@ pub(crate) struct Card {
     pub site: Site,
     /// The name of its socket.
     pub name: String,
+    /// In a job that needs a network, until that takes it over.
+    pub contact: Option<Contact>,
     pub gpu: Option<GpuCard>,
     pub single_copy: bool,
-    /// Those that it may run on.
-    cpus: Vec<usize>,
+    /// Those that it may run on, as runs of neighbours.
+    cpus: Vec<Range<usize>>,
     link: Link,
     progress: Progress,
     eager_limit: u64,
@@ -82,6 +86,7 @@ impl Card {
         let fresh = random()?;
         let token = TOKEN.get_or_init(|| fresh);
         let allowed = sched_getaffinity(None).unwrap_or_default();
+        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         Ok(Self {
             process: Process {
                 id: std::process::id(),
@@ -90,9 +95,10 @@ impl Card {
             },
             site,
             name: format!("{:016x}", random()?),
+            contact: None,
             gpu: gpu.map(|info| GpuCard::new(info, config.engine)).transpose()?,
             single_copy: config.single_copy,
-            cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect(),
+            cpus: cpus.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect(),
             link: config.link,
             progress: config.progress,
             eager_limit: config.eager_limit,
@@ -121,6 +127,20 @@ impl Card {
         Ok(())
     }
 
+    /// Why the two ranks need the network, if they do.
+    pub fn apart_from(&self, other: &Self) -> Option<Reason> {
+        match (self.site, other.site) {
+            (ours, theirs) if ours.host != theirs.host => Some(Reason::OtherHost),
+            (ours, theirs) if ours.room != theirs.room => Some(Reason::Separated),
+            _ => (self.link == Link::Ucx && self.name != other.name).then_some(Reason::ForcedUcx),
+        }
+    }
+
+    /// Drops what matters only on its own machine.
+    pub fn forget_hardware(&mut self) {
+        (self.gpu, self.cpus) = (None, Vec::new());
+    }
+
     pub fn shares_gpu_with(&self, other: &Self) -> bool {
         matches!((&self.gpu, &other.gpu), (Some(ours), Some(theirs)) if ours.uuid == theirs.uuid)
     }
@@ -136,8 +156,9 @@ impl Card {
     /// How many ranks compete for this one's CPUs. A launcher that binds each to a core of its own crowds none.
     pub fn ranks_on_own_cpus(&self, all: &[Self]) -> usize {
         let neighbours = || all.iter().filter(|card| card.site.machine == self.site.machine);
-        let cpus: BTreeSet<_> = neighbours().flat_map(|card| &card.cpus).collect();
-        (neighbours().count() * self.cpus.len().max(1)).div_ceil(cpus.len().max(1))
+        let cpus: BTreeSet<_> = neighbours().flat_map(|card| card.cpus.iter().cloned().flatten()).collect();
+        let own: usize = self.cpus.iter().map(Range::len).sum();
+        (neighbours().count() * own.max(1)).div_ceil(cpus.len().max(1))
     }
 
     /// Whether the two ranks' kernels can use each other's mirrors.
@@ -148,8 +169,8 @@ impl Card {
 
     /// What the two can do with each other's memory. `single_copy` says that both have read the other's token.
     pub fn reach(&self, other: &Self, single_copy: bool) -> Reach {
-        if self.link == Link::Socket && self.name != other.name {
-            return Reach::NONE;
+        if let Some(why) = self.apart_from(other) {
+            return Reach::none(why);
         }
         let unless = |fine: bool, reason: Reason| if fine { Ok(()) } else { Err(reason) };
         let (device_read, device_write) = match (&self.gpu, &other.gpu) {
@@ -181,7 +202,10 @@ mod tests {
     #[test]
     fn bound_ranks_compete_only_for_their_own_cpus() {
         let competing = |bindings: [&[usize]; 4]| {
-            let all = bindings.map(|cpus| Card { cpus: cpus.to_vec(), ..card(1, "a", Engine::Auto, &[]) });
+            let all = bindings.map(|cpus| Card {
+                cpus: cpus.iter().map(|&cpu| cpu..cpu + 1).collect(),
+                ..card(1, "a", Engine::Auto, &[])
+            });
             all[0].ranks_on_own_cpus(&all)
         };
         assert_eq!(competing([&[0], &[1], &[2], &[3]]), 1);

@@ -1,8 +1,8 @@
-//! What goes over a pair's socket. Each packet is one frame, and some carry bytes after it.
+//! What two ranks tell each other over a socket or the network. Some frames carry bytes after them.
 
 /// The length of an encoded frame.
-pub(crate) const HEADER: usize = 5 * 8;
-/// The most bytes that follow one.
+pub(crate) const HEADER: usize = 7 * 8;
+/// The most bytes that follow one over a socket.
 pub(crate) const PAYLOAD: usize = 64 << 10;
 
 macro_rules! frames {
@@ -36,7 +36,7 @@ macro_rules! frames {
 }
 
 frames! {
-    /// Each side's first frame, with the descriptor of its shared memory unless the link shares none.
+    /// Each side's first frame on a socket, with the descriptor of its shared memory.
     1 Hello { rank, can_read }
     /// The sender makes no more calls. When its socket closes after this, it has not died.
     2 Closing {}
@@ -46,24 +46,34 @@ frames! {
     4 Unmapped { id }
     /// A range of the sender's shared memory file is given up.
     5 Released { start }
-    /// Announces a message over the socket. `number` names it in later frames.
-    6 Envelope { number, context, tag, len }
-    /// Some bytes of that message. A `ready` other than zero is raised after them.
-    7 Bytes { number, offset, ready }
-    /// That message will not be completed.
-    8 Failed { number, cause }
-    /// A message of this length has met its receive, so the sender may send more.
-    9 Received { len }
-    /// A send of this length has been captured, as the sender's persistent request of this number.
-    10 Captured { request, context, tag, len }
     /// A note about a persistent pair follows.
-    11 Note {}
-    /// These units of a round, for the receiver's persistent request of this number. Their bytes follow.
-    12 Part { request, start, end }
+    6 Note {}
     /// Asks for the descriptors of a device export that is a span.
-    13 WantChunks { id, request }
+    7 WantChunks { id, request }
     /// The next of them, with the length of its chunk. Without a descriptor, the export is withdrawn.
-    14 Chunk { request, len }
+    8 Chunk { request, len }
+
+    // Over the network alone. `count` and `bytes` are always those of `Received`.
+    /// The sender is alive.
+    9 Beat {}
+    /// The sender has left, or has heard that the receiver has. It takes no more frames.
+    10 Goodbye {}
+    /// A short message follows, unless it has failed.
+    11 Whole { context, tag, failed, count, bytes }
+    /// Announces a message, whose pieces are fetched if they are offered.
+    12 Envelope { context, tag, len, offered, count, bytes }
+    /// A send of this length has been captured, as the sender's persistent request of this number.
+    13 Captured { context, tag, len, request, count, bytes }
+    /// The next piece of a message follows. The last three frames have numbered the messages from one.
+    14 Bytes { number, offset }
+    /// That message will not be completed.
+    15 Failed { number, cause }
+    /// So many messages have met their receives since the job began, with this share of `staging_limit`.
+    16 Received { count, bytes }
+    /// The sender is at a limit, and waits for that to change.
+    17 Ask {}
+    /// These units of a round, for the receiver's persistent request of this number. Their bytes follow.
+    18 Part { request, start, end }
 }
 
 #[cfg(test)]
@@ -72,7 +82,14 @@ mod tests {
 
     #[test]
     fn frames_read_back_and_junk_does_not() {
-        let frame = Frame::Envelope { number: 1, context: 2, tag: u32::MAX.into(), len: 5 << 30 };
+        let frame = Frame::Envelope {
+            context: 2,
+            tag: u32::MAX.into(),
+            len: 5 << 30,
+            offered: 1,
+            count: 3,
+            bytes: 4,
+        };
         let packet = [&frame.encode()[..], b"tail"].concat();
         assert_eq!(Frame::decode(&packet), Some((frame, &b"tail"[..])));
         assert_eq!(Frame::decode(&packet[..HEADER - 1]), None);

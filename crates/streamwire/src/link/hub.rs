@@ -64,9 +64,9 @@ impl Socket {
     }
 
     /// Sends the first frame, for which there is always room.
-    pub fn greet(&self, hello: Frame, memory: Option<BorrowedFd<'_>>) {
+    pub fn greet(&self, hello: Frame, memory: BorrowedFd<'_>) {
         // A peer that is gone shows up as a closed socket.
-        let _ = self.write(&hello.encode(), memory, SendFlags::empty());
+        let _ = self.write(&hello.encode(), Some(memory), SendFlags::empty());
     }
 
     pub fn send(&self, frame: Frame, payload: &[u8]) {
@@ -176,7 +176,7 @@ impl Hub {
     }
 
     /// Connects to `rank` and says hello. `false` means that it is gone.
-    pub fn dial(&self, rank: u32, name: &str, hello: Frame, memory: Option<BorrowedFd<'_>>) -> Result<bool> {
+    pub fn dial(&self, rank: u32, name: &str, hello: Frame, memory: BorrowedFd<'_>) -> Result<bool> {
         let fd = match &self.directory {
             Directory::Folder(folder) => {
                 let fd = new_socket()?;

@@ -1,13 +1,14 @@
 //! A rank that this one has connected to.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use streamwire_proto::route::Reach;
+use streamwire_proto::route::{Path, Reach, Reason};
 
 use super::card::Process;
 use super::frame::Frame;
 use super::hub::Socket;
+use super::network::Network;
 use super::shared::Shared;
 use crate::error::{Error, ErrorKind};
 
@@ -34,11 +35,22 @@ impl Fate {
 }
 
 #[derive(Default)]
-pub(crate) struct FateCell(AtomicU8);
+pub(crate) struct FateCell(AtomicU8, OnceLock<String>);
 
 impl FateCell {
     pub fn get(&self) -> Fate {
         [Fate::Alive, Fate::Closing, Fate::Closed, Fate::Died][usize::from(self.0.load(Ordering::Acquire))]
+    }
+
+    /// Says why the rank is about to be gone, in words that follow "rank N".
+    pub fn explain(&self, why: String) {
+        self.1.get_or_init(|| why);
+    }
+
+    /// Like [`Fate::loss`], with the explanation if there is one.
+    pub fn loss(&self, rank: u32) -> Error {
+        let explained = |why| Error::new(ErrorKind::PeerLost, format_args!("rank {rank} {why}"));
+        self.1.get().map_or_else(|| self.get().loss(rank), explained)
     }
 
     pub fn advance(&self, fate: Fate) {
@@ -56,10 +68,17 @@ pub(crate) struct Peer {
     /// Its last message to a GPU came by way of a CPU, which raises no mirror. The next one probably will too.
     pub sends_by_cpu: AtomicBool,
     pub fate: Arc<FateCell>,
-    /// `None` over a link that shares no memory.
+    /// `None` over the network.
     pub memory: Option<Arc<Shared>>,
-    /// `None` for the rank itself.
-    pub socket: Option<Arc<Socket>>,
+    pub way: Way,
+}
+
+/// What carries frames to a peer.
+pub(crate) enum Way {
+    /// It is the rank itself.
+    None,
+    Socket(Arc<Socket>),
+    Network(Arc<Network>),
 }
 
 impl Peer {
@@ -72,10 +91,32 @@ impl Peer {
         self.memory.as_ref().expect("the link shares memory")
     }
 
+    pub fn socket(&self) -> Option<&Socket> {
+        if let Way::Socket(socket) = &self.way { Some(socket) } else { None }
+    }
+
+    /// Its network, for callers that know it to share no memory.
+    pub fn network(&self) -> &Network {
+        let Way::Network(network) = &self.way else { unreachable!("rank {} shares memory", self.rank) };
+        network
+    }
+
+    /// The path of every message over the network.
+    pub fn staged(&self) -> Path {
+        Path::Staged(self.reach.shared.err().unwrap_or(Reason::OtherHost))
+    }
+
     /// Sends a frame, without blocking. A peer that is gone misses it.
     pub fn tell(&self, frame: Frame) {
-        if let Some(socket) = &self.socket {
-            socket.send(frame, &[]);
+        self.send(frame, &[]);
+    }
+
+    /// Like [`Self::tell`], with bytes after the frame.
+    pub fn send(&self, frame: Frame, payload: &[u8]) {
+        match &self.way {
+            Way::None => {}
+            Way::Socket(socket) => socket.send(frame, payload),
+            Way::Network(network) => network.send(self.rank, frame, payload),
         }
     }
 }

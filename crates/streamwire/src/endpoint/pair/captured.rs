@@ -23,6 +23,7 @@ use crate::endpoint::call::Posted;
 use crate::endpoint::collectives::mismatch;
 use crate::endpoint::entry::Entry;
 use crate::endpoint::inbox::status_of;
+use crate::endpoint::remote::Tally;
 use crate::endpoint::state::State;
 use crate::endpoint::stock::Stall;
 use crate::endpoint::{Call, Endpoint};
@@ -42,13 +43,9 @@ impl State {
         self.room(endpoint, peer, endpoint.config.unreceived_limit)?;
         let channel = self.channel(peer.rank);
         let Some(memory) = &peer.memory else {
-            channel.sent += 1;
-            peer.tell(Frame::Captured {
-                request: end.id.into(),
-                context: key.context.into(),
-                tag: key.tag.into(),
-                len,
-            });
+            let Tally { count, bytes } = channel.ledger.announce(0);
+            let (context, tag, request) = (key.context.into(), key.tag.into(), end.id.into());
+            peer.tell(Frame::Captured { context, tag, len, request, count, bytes });
             return Ok(());
         };
         let envelope = Envelope { key, len, body: Body::Captured(end.id), path: Path::Replayed, claim: None };
@@ -105,7 +102,7 @@ impl Endpoint {
                     }
                 };
                 state.unexpected.remove(position);
-                self.count_received(&envelope);
+                state.count_received(self, &envelope);
                 outcome
             };
             let late = || Error::new(ErrorKind::Timeout, "no such send was captured in time");

@@ -28,7 +28,7 @@ use crate::endpoint::op::Spot;
 use crate::error::{Error, ErrorKind, Operation, Result};
 
 use crate::group::Group;
-use crate::link::peer::{Fate, Peer};
+use crate::link::peer::Peer;
 use crate::stream::lane::Point;
 
 /// The other end, once the pair is final.
@@ -100,8 +100,7 @@ pub(super) struct End {
 
 impl End {
     pub fn new(endpoint: &Endpoint, terms: &Terms, extent: Extent, cut: Cut, rank: u32) -> Result<Arc<Self>> {
-        let peer =
-            Arc::clone(endpoint.connect(rank, terms.deadline)?.ok_or_else(|| Fate::Closed.loss(rank))?);
+        let peer = Arc::clone(endpoint.require(rank, terms.deadline)?);
         let mut bytes = extent.view().bytes();
         endpoint.check_location(&mut bytes)?;
         let (side, total) = (terms.side(), cut.total());

@@ -232,7 +232,7 @@ impl<'a> Matcher<'a> {
             Fate::Alive if !own => {
                 Error::new(ErrorKind::Aborted, format_args!("rank {} has freed its request", peer.rank))
             }
-            fate => fate.loss(peer.rank),
+            _ => peer.fate.loss(peer.rank),
         }
     }
 
@@ -337,7 +337,7 @@ impl<'a> Matcher<'a> {
             .filter(|((rank, _), _)| fates[*rank as usize] != Fate::Alive)
             .collect();
         for end in singles.into_iter().filter_map(|(_, id)| endpoint.pairs.get(id)) {
-            end.part(endpoint, || fates[end.peer.rank as usize].loss(end.peer.rank));
+            end.part(endpoint, || end.peer.fate.loss(end.peer.rank));
         }
         for ((rank, label), id) in self.pairing.single(Side::Send).filter(|_| closing).collect::<Vec<_>>() {
             endpoint.peer(rank).inspect(|peer| self.forget_offer(peer, id));
@@ -347,7 +347,7 @@ impl<'a> Matcher<'a> {
         for end in endpoint.pairs.all() {
             let rank = end.peer.rank;
             if fates[rank as usize].is_gone() {
-                end.part(endpoint, || fates[rank as usize].loss(rank));
+                end.part(endpoint, || end.peer.fate.loss(rank));
             }
             if at_rest[rank as usize] {
                 end.desk().head.set(gate::PEER_GONE);

@@ -15,6 +15,7 @@ mod link;
 mod matching;
 mod note;
 mod relay;
+mod remote;
 mod request;
 mod service;
 mod waits;

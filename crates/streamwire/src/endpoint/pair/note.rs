@@ -85,7 +85,7 @@ pub(super) enum Note {
     Accept(u32, Profile, u8),
     /// The receiver has mapped the sender's state, or else cannot.
     Link(u32, Option<Targets>),
-    /// Over a link that shares no memory.
+    /// Over the network.
     Stage(u32, u64),
     ReceiveFailed(u32, String),
     /// The two calls do not go together.
@@ -95,11 +95,10 @@ pub(super) enum Note {
 
 impl Endpoint {
     pub(super) fn tell(&self, peer: &Peer, note: Note) {
-        match &peer.socket {
-            Some(socket) => {
-                socket.send(Frame::Note {}, &serde_json::to_vec(&note).expect("a note is plain data"))
-            }
-            None => self.post(Event::Note(peer.rank, note)),
+        if peer.rank == self.rank {
+            self.post(Event::Note(peer.rank, note));
+        } else {
+            peer.send(Frame::Note {}, &serde_json::to_vec(&note).expect("a note is plain data"));
         }
     }
 

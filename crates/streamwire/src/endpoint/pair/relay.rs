@@ -17,9 +17,9 @@ use super::note::Note;
 use crate::buffer::uses::Dependencies;
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::idle::poll_until;
-use crate::link::frame::{Frame, PAYLOAD};
+
 use crate::link::single_copy;
 use crate::stream::lane::{Lane, Point};
 
@@ -282,7 +282,7 @@ impl End {
         };
 
         let copied = self.unlocked(relay, || match (self.side, far) {
-            (Side::Send, Some(far)) => self.ship(far, &run),
+            (Side::Send, Some(far)) => self.ship(endpoint, far, &run),
             _ => Ok(self.unpack(&run)),
         })?;
         match &mut relay.engine {
@@ -324,23 +324,15 @@ impl End {
     }
 
     /// `false` means that the pair has failed.
-    fn ship(&self, far: &Far, run: &Range<usize>) -> Result<bool> {
+    fn ship(&self, endpoint: &Endpoint, far: &Far, run: &Range<usize>) -> Result<bool> {
         let (units, is_empty) = (self.cut.units(run), self.cut.size == 0);
-        let stride = if far.desk().is_some() || is_empty { STRIDE } else { PAYLOAD as u64 };
-        for start in units.clone().step_by(stride as usize) {
-            let units = start..units.end.min(start + stride);
+        let Some(desk) = far.desk() else { return Ok(self.transmit(endpoint, far, units)) };
+        for start in units.clone().step_by(STRIDE as usize) {
+            let units = start..units.end.min(start + STRIDE);
             let bytes = if is_empty { 0..0 } else { units.clone() };
             if self.desk().head.has(gate::FAILED) {
                 return Ok(false);
             }
-            let Some(desk) = far.desk() else {
-                let (from, len) = (self.image() + bytes.start as usize, (bytes.end - bytes.start) as usize);
-                // SAFETY: these partitions are ready, and so the relay's to read.
-                let payload = unsafe { std::slice::from_raw_parts(from as *const u8, len) };
-                let frame = Frame::Part { request: far.profile.id.into(), start, end: units.end };
-                self.peer.socket.as_ref().inspect(|socket| socket.send(frame, payload));
-                continue;
-            };
             if !desk.head.enter() {
                 return Ok(false);
             }
@@ -391,30 +383,5 @@ impl End {
         }
         sender.head.counter.hand_back();
         copied.map(|()| true)
-    }
-}
-
-impl Endpoint {
-    /// Takes in some units of a round from a link that shares no memory.
-    pub(in crate::endpoint) fn receive_part(&self, rank: u32, id: u32, units: Range<u64>, payload: &[u8]) {
-        let Some(end) = self.pairs.get(id).filter(|end| end.peer.rank == rank && !end.direct) else { return };
-        let len = if end.cut.size == 0 { 0 } else { units.end.wrapping_sub(units.start) };
-        if units.start > units.end
-            || units.end > end.cut.units(&end.cut.all()).end
-            || payload.len() as u64 != len
-        {
-            return end.fail(
-                self,
-                Error::invalid(format_args!("rank {rank} has sent bytes past its end")),
-                None,
-            );
-        }
-        if !payload.is_empty() {
-            let to = (end.image() + units.start as usize) as *mut u8;
-            // SAFETY: the range is within the landing, which is open, and is not read before it is credited.
-            unsafe { std::ptr::copy_nonoverlapping(payload.as_ptr(), to, payload.len()) };
-        }
-        credit(end.desk(), end.cut, units);
-        self.shared.control().ring_pairs(Urgency::Routine);
     }
 }

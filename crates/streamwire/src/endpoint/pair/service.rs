@@ -66,6 +66,7 @@ impl Service<'_, '_> {
         std::mem::take(&mut self.matcher.errands).into_iter().for_each(|errand| self.map(errand));
 
         self.watched.append(&mut endpoint.pairs.unwatched.lock());
+        changed |= self.watched.iter().any(|end| end.peer.memory.is_none()) && endpoint.poll_network();
         self.watched.retain(|end| {
             changed |= end.tend(endpoint);
             // Whoever makes it need service after this look finds it unwatched.
@@ -134,6 +135,9 @@ impl Service<'_, '_> {
                 armed = Some(bell.arm());
                 continue;
             };
+            if polls {
+                self.endpoint.leave_network_alone();
+            }
             idle::sleep(bell, rings, nap);
             bell.disarm();
             // A call has woken it, and its stream will soon get there.

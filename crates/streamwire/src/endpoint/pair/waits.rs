@@ -35,14 +35,17 @@ fn tend_until<'a>(
     let bell = &endpoint.shared.control().callers;
     let (mut idle, mut armed) = (Idle::default(), None);
     while !is_over() {
-        if ends.clone().fold(false, |changed, end| end.tend(endpoint) | changed) {
+        if ends.clone().fold(endpoint.poll_network(), |changed, end| end.tend(endpoint) | changed) {
             idle.reset();
             continue;
         }
         let Some(nap) = idle.pause(1, || false) else { continue };
         // Once armed, it looks once more before it sleeps.
         match armed.take() {
-            Some(rings) => idle::sleep(bell, rings, nap),
+            Some(rings) => {
+                endpoint.leave_network_alone();
+                idle::sleep(bell, rings, nap);
+            }
             None => armed = Some(bell.arm()),
         }
     }

@@ -112,7 +112,7 @@ fn settings_that_disagree(rank: &Rank) -> Outcome {
             _ if rank.leads() => {}
             "eager_limit" => config.eager_limit += 1,
             "progress" => config.progress = Progress::Strict,
-            _ => config.link = if config.link == Link::Auto { Link::Socket } else { Link::Auto },
+            _ => config.link = if config.link == Link::Auto { Link::Ucx } else { Link::Auto },
         }
         assert_fails(streamwire::init_with(&config), INVALID, &format!("agree on {name}"));
     }

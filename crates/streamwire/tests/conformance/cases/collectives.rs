@@ -3,8 +3,9 @@
 use std::fmt::Debug;
 
 use ErrorKind::{Aborted, Invalid, Mismatch, PeerLost, Timeout};
-use streamwire::{Bf16, Comm, F16, Link, Op, Pod, Reducible, Result};
+use streamwire::{Bf16, Comm, F16, Op, Pod, Reducible, Result};
 
+use crate::harness::setup::Setup;
 use crate::kit::*;
 
 /// A number of `u32`s that is cut into pieces, and not evenly.
@@ -26,7 +27,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_refused_collective_holds_nobody).cpu().ranks(13),
         case!(a_late_rank_does_not_wait_for_one_that_gave_up).cpu(),
         case!(a_death_fails_a_collective_everywhere).cpu().ranks(13).ending(Ending::Death),
-        case!(collectives_allocate_nothing).cpu().needs(|setup| setup.link == Link::Auto),
+        case!(collectives_allocate_nothing).cpu().needs(Setup::is_local),
         case!(collectives_outlast_their_numbers).cpu().needs(|setup| setup.name == "cpu-threads"),
     ]
 }

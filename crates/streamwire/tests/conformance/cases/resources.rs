@@ -3,9 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::{fs, thread};
 
-use streamwire::Link;
 use streamwire::launch::Member;
 
+use crate::harness::setup::Setup;
 use crate::kit::*;
 
 pub fn cases() -> Vec<Case> {
@@ -14,8 +14,8 @@ pub fn cases() -> Vec<Case> {
         case!(eight_ranks_leave_dev_shm_alone).cpu().ranks(8),
         case!(other_users_are_shut_out).cpu().needs(|setup| !setup.threads()),
         case!(an_idle_rank_sleeps).cpu(),
-        case!(small_host_messages_allocate_nothing).cpu().needs(|setup| setup.link == Link::Auto),
-        case!(small_stream_messages_allocate_nothing).needs(|setup| setup.link == Link::Auto),
+        case!(small_host_messages_allocate_nothing).cpu().needs(Setup::is_local),
+        case!(small_stream_messages_allocate_nothing).needs(Setup::is_local),
     ]
 }
 
@@ -88,6 +88,10 @@ fn other_users_are_shut_out(rank: &Rank) -> Outcome {
             .ok_or("a descriptor is a number")?;
         // SAFETY: the descriptor is only asked for its address, and the job's sockets stay open during the case.
         let address = rustix::net::getsockname(unsafe { std::os::fd::BorrowedFd::borrow_raw(number) })?;
+        if let Ok(address) = std::net::SocketAddr::try_from(address.clone()) {
+            assert!(address.ip().is_loopback() && !rank.setup.is_local(), "a socket is at {address}");
+            continue;
+        }
         let address = rustix::net::SocketAddrUnix::try_from(address)?;
         let name = address.path_bytes().or(address.abstract_name()).unwrap_or_default();
         let inside =

@@ -5,7 +5,7 @@ use std::panic::Location;
 
 use streamwire::Config;
 
-use super::setup::{Launch, Setup};
+use super::setup::{Launch, Network, Setup};
 use crate::kit::Rank;
 
 /// Why a case failed, and at which line.
@@ -108,7 +108,9 @@ impl Case {
     }
 
     pub fn is_listed_in(&self, setup: &Setup) -> bool {
-        self.gpu.is_none_or(|gpu| gpu == setup.gpu()) && (self.data_path || !setup.data_path_only)
+        (setup.network != Network::Mixed || self.ranks > 2)
+            && self.gpu.is_none_or(|gpu| gpu == setup.gpu())
+            && (self.data_path || !setup.data_path_only)
     }
 
     pub fn can_run_in(&self, setup: &Setup) -> bool {

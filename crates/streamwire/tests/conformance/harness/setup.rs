@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use streamwire::{Config, Device, Engine, Link, Progress};
+use streamwire::{Config, Device, Engine, Link, Progress, ZeroCopy};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Launch {
@@ -11,13 +11,24 @@ pub enum Launch {
     Mps,
 }
 
+/// What goes over UCX, and how.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Network {
+    None,
+    All,
+    ZeroCopy,
+    GpuDirect,
+    /// Rank 0 has a host to itself, and the others share theirs two by two.
+    Mixed,
+}
+
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub name: &'static str,
     pub launch: Launch,
     /// `None` uses no GPU.
     pub engine: Option<Engine>,
-    pub link: Link,
+    pub network: Network,
     pub progress: Progress,
     pub single_copy: bool,
     /// It differs from another setup only in how data moves, and so runs only the cases about that.
@@ -25,18 +36,21 @@ pub struct Setup {
 }
 
 const fn setup(name: &'static str, launch: Launch, engine: Option<Engine>) -> Setup {
-    let (link, progress) = (Link::Auto, Progress::Fast);
-    Setup { name, launch, engine, link, progress, single_copy: true, data_path_only: false }
+    let (network, progress) = (Network::None, Progress::Fast);
+    Setup { name, launch, engine, network, progress, single_copy: true, data_path_only: false }
 }
 
 const fn variant(name: &'static str, launch: Launch, engine: Option<Engine>) -> Setup {
     Setup { data_path_only: true, ..setup(name, launch, engine) }
 }
 
-pub static SETUPS: [Setup; 13] = [
+pub static SETUPS: [Setup; 21] = [
     setup("cpu-threads", Launch::Threads, None),
     setup("cpu-processes", Launch::Processes, None),
-    Setup { link: Link::Socket, ..setup("cpu-socket", Launch::Processes, None) },
+    Setup { network: Network::All, ..setup("cpu-ucx", Launch::Processes, None) },
+    Setup { network: Network::ZeroCopy, ..setup("cpu-ucx-zero-copy", Launch::Processes, None) },
+    Setup { network: Network::Mixed, ..setup("cpu-ucx-mixed", Launch::Processes, None) },
+    Setup { network: Network::All, ..variant("cpu-ucx-threads", Launch::Threads, None) },
     Setup { single_copy: false, ..variant("cpu-no-single-copy", Launch::Processes, None) },
     Setup { progress: Progress::Strict, ..variant("cpu-strict", Launch::Processes, None) },
     setup("gpu-kernels-threads", Launch::Threads, Some(Engine::Kernels)),
@@ -45,16 +59,32 @@ pub static SETUPS: [Setup; 13] = [
     setup("gpu-no-sm-processes", Launch::Processes, Some(Engine::NoSm)),
     setup("gpu-kernels-mps", Launch::Mps, Some(Engine::Kernels)),
     setup("gpu-no-sm-mps", Launch::Mps, Some(Engine::NoSm)),
-    Setup { link: Link::Socket, ..variant("gpu-socket", Launch::Processes, Some(Engine::Auto)) },
+    Setup { network: Network::All, ..setup("gpu-ucx-kernels-mps", Launch::Mps, Some(Engine::Kernels)) },
+    Setup { network: Network::All, ..setup("gpu-ucx-auto-processes", Launch::Processes, Some(Engine::Auto)) },
+    Setup { network: Network::ZeroCopy, ..setup("gpu-ucx-no-sm-mps", Launch::Mps, Some(Engine::NoSm)) },
+    Setup { network: Network::Mixed, ..setup("gpu-ucx-mixed-mps", Launch::Mps, Some(Engine::Kernels)) },
+    Setup { network: Network::All, ..variant("gpu-ucx-threads", Launch::Threads, Some(Engine::Kernels)) },
+    Setup {
+        network: Network::GpuDirect,
+        ..variant("gpu-ucx-gpudirect-mps", Launch::Mps, Some(Engine::Kernels))
+    },
     Setup { progress: Progress::Strict, ..variant("gpu-strict", Launch::Threads, Some(Engine::Kernels)) },
 ];
 
 impl Setup {
-    pub fn config(&self) -> Config {
+    pub fn config(&self, rank: usize) -> Config {
         let mut config = Config::default();
+        config.ucx_library = Config::from_env().expect("the settings are valid").ucx_library;
         config.device = if self.gpu() { Device::Auto } else { Device::None };
         config.engine = self.engine.unwrap_or(Engine::Auto);
-        (config.link, config.progress, config.single_copy) = (self.link, self.progress, self.single_copy);
+        (config.progress, config.single_copy) = (self.progress, self.single_copy);
+        match self.network {
+            Network::None => {}
+            Network::All => config.link = Link::Ucx,
+            Network::ZeroCopy => (config.link, config.zero_copy) = (Link::Ucx, ZeroCopy::On),
+            Network::GpuDirect => (config.link, config.gpudirect) = (Link::Ucx, true),
+            Network::Mixed => config.host = Some(format!("host {}", rank.div_ceil(2))),
+        }
         config.timeout = Some(Duration::from_secs(if self.gpu() { 5 } else { 10 }));
         config.init_timeout = Duration::from_secs(30);
         config
@@ -68,6 +98,11 @@ impl Setup {
 
     pub fn gpu(&self) -> bool {
         self.engine.is_some()
+    }
+
+    /// Whether all ranks share memory.
+    pub fn is_local(&self) -> bool {
+        self.network == Network::None
     }
 
     pub fn no_sm(&self) -> bool {
@@ -85,11 +120,11 @@ impl Setup {
 
     /// Whether the kernels of a persistent pair on device memory deal with each other directly.
     pub fn links_kernels(&self) -> bool {
-        self.engine == Some(Engine::Kernels) && self.link == Link::Auto
+        self.engine == Some(Engine::Kernels) && self.is_local()
     }
 
     /// Whether a long message can go from buffer to buffer, so that its sender waits for its receiver.
     pub fn goes_direct(&self) -> bool {
-        self.link == Link::Auto && self.progress == Progress::Fast
+        self.is_local() && self.progress == Progress::Fast
     }
 }

@@ -16,12 +16,13 @@ pub fn run() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // The launcher forks, and some cases measure the whole GPU or the machine's /dev/shm.
     arguments.test_threads = Some(1);
-    let (has_gpu, cases) = (has_gpu(), cases::all());
+    let (has_gpu, has_ucx, cases) = (has("gpu"), has("ucx"), cases::all());
     let mut trials = Vec::new();
     for setup in &SETUPS {
         let jobs = Arc::new(Mutex::new(Jobs::new(setup)));
         for &case in cases.iter().filter(|case| case.is_listed_in(setup)) {
-            let (runs, shared) = (case.can_run_in(setup) && (has_gpu || !setup.gpu()), Arc::clone(&jobs));
+            let equipped = (has_gpu || !setup.gpu()) && (has_ucx || setup.is_local());
+            let (runs, shared) = (case.can_run_in(setup) && equipped, Arc::clone(&jobs));
             let trial = Trial::test(format!("{}::{}", setup.name, case.name), move || match runs {
                 true => Ok(shared.lock().verdict(&case)?),
                 false => Err("this machine or setup lacks what the case needs".into()),
@@ -36,9 +37,8 @@ pub fn run() -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-/// Asks a child, because CUDA does not survive the launcher's fork.
-fn has_gpu() -> bool {
-    let probe =
-        env::current_exe().and_then(|binary| Command::new(binary).env(worker::SETUP, "probe").status());
+/// Asks a child, because neither CUDA nor UCX survives the launcher's fork.
+fn has(what: &str) -> bool {
+    let probe = env::current_exe().and_then(|binary| Command::new(binary).env(worker::SETUP, what).status());
     probe.expect("the suite can start itself").success()
 }

@@ -8,7 +8,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use streamwire::Comm;
+use streamwire::launch::Member;
+use streamwire::{Comm, Config};
 
 use super::case::{Case, Ending, Failure, Outcome};
 use super::setup::{Launch, SETUPS, Setup};
@@ -29,8 +30,10 @@ pub fn report_path(folder: &Path, case: &Case, rank: usize) -> PathBuf {
 }
 
 pub enum Assignment {
-    /// Tells by its status whether there is a GPU.
-    Probe,
+    /// Tells by its status whether there is a GPU, or UCX.
+    Probe {
+        ucx: bool,
+    },
     Cases(Worker),
 }
 
@@ -43,7 +46,9 @@ pub struct Worker {
 impl Assignment {
     pub fn from_env() -> Option<Self> {
         let name = env::var(SETUP).ok()?;
-        let Some(setup) = SETUPS.iter().find(|setup| setup.name == name) else { return Some(Self::Probe) };
+        let Some(setup) = SETUPS.iter().find(|setup| setup.name == name) else {
+            return Some(Self::Probe { ucx: name == "ucx" });
+        };
         let all = cases::all();
         let find = |name| *all.iter().find(|case| case.name == name).expect("the name of a case");
         let cases = env::var(CASES).expect(CASES).split(',').map(find).collect();
@@ -52,7 +57,13 @@ impl Assignment {
 
     pub fn run(self) -> ExitCode {
         let outcome = match self {
-            Self::Probe => streamwire::gpus().map(drop).map_err(|error| Failure(format!("no GPU: {error}"))),
+            Self::Probe { ucx: true } => Config::from_env()
+                .and_then(|config| streamwire::ucx(&config))
+                .map(drop)
+                .map_err(|error| Failure(error.to_string())),
+            Self::Probe { ucx: false } => {
+                streamwire::gpus().map(drop).map_err(|error| Failure(format!("no GPU: {error}")))
+            }
             Self::Cases(worker) => worker.cases.iter().try_for_each(|case| worker.run(case)),
         };
         outcome
@@ -64,7 +75,7 @@ impl Assignment {
 impl Worker {
     /// Fails only if the job cannot go on.
     fn run(&self, case: &Case) -> Outcome {
-        let mut config = self.setup.config();
+        let mut config = self.setup.config(Member::from_env()?.map_or(0, |member| member.rank()));
         (case.configure)(&mut config);
         let _watchdog = self.watchdog(case);
         if !self.setup.threads() {

@@ -1,0 +1,83 @@
+//! A rank's UCX worker before the job has formed, and what the others need to reach it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::PIECE;
+use crate::config::{Config, ZeroCopy};
+use crate::cuda::device::Device;
+use crate::error::{Error, Result};
+use crate::link::place::host_name;
+use crate::ucx::{Context, Wishes, Worker, network_device};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    #[serde(with = "hex")]
+    pub(super) address: Vec<u8>,
+    /// Its host and interfaces, for messages.
+    whereabouts: String,
+    pub(super) peer_timeout: Option<Duration>,
+}
+
+impl fmt::Display for Contact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.whereabouts)
+    }
+}
+
+pub(crate) struct Opening {
+    pub(super) worker: Worker,
+    pub(super) context: Arc<Context>,
+    /// The GPU whose memory UCX handles itself.
+    pub(super) gpudirect: Option<&'static Device>,
+    pub(super) zero_copy: bool,
+    pub contact: Contact,
+}
+
+impl Opening {
+    /// With `loopback_only`, all `ranks` are on one host, and nothing listens beyond it.
+    pub fn new(
+        config: &Config,
+        ranks: usize,
+        loopback_only: bool,
+        device: Option<&'static Device>,
+    ) -> Result<Self> {
+        let gpudirect = device.filter(|_| config.gpudirect);
+        let _current = gpudirect.map(Device::enter);
+        // The rest of a segment is for the headers.
+        let wishes =
+            Wishes { ranks, loopback_only, device_memory: gpudirect.is_some(), segment: PIECE + 4096 };
+        let context = Context::new(config, &wishes)?;
+        let transports = context.transports();
+        if gpudirect.is_some() && !transports.iter().any(|name| name.starts_with("cuda_copy/")) {
+            return Err(Error::invalid(format_args!(
+                "gpudirect is on, but this UCX has no CUDA transport, only {}",
+                transports.join(", ")
+            )));
+        }
+        let worker = Worker::new(&context)?;
+        let whereabouts =
+            format!("{} ({})", config.host.clone().unwrap_or_else(host_name), interfaces(&transports));
+        let contact = Contact { address: worker.address()?, whereabouts, peer_timeout: config.peer_timeout };
+        let zero_copy =
+            config.zero_copy == ZeroCopy::On || config.zero_copy == ZeroCopy::Auto && context.has_rdma();
+        Ok(Self { worker, context, gpudirect, zero_copy, contact })
+    }
+}
+
+/// Names the network devices among `transports`, each with its IP address if it has one.
+fn interfaces(transports: &[String]) -> String {
+    let addresses = if_addrs::get_if_addrs().unwrap_or_default();
+    let devices = transports.iter().filter_map(|entry| Some(network_device(entry)?.1));
+    let mut named: Vec<_> = devices
+        .map(|device| match addresses.iter().find(|address| address.name == device) {
+            Some(address) => format!("{device} {}", address.ip()),
+            None => device.into(),
+        })
+        .collect();
+    named.dedup();
+    named.join(", ")
+}
