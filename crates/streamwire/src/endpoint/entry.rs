@@ -200,6 +200,9 @@ impl Endpoint {
         if let Some(stream) = stream.filter(|_| !entry.behind.is_empty()) {
             entry.behind.drain(..).try_for_each(|point| stream.follow(&point))?;
         }
+        if let Some(rank) = entry.what.peer.filter(|_| entry.what.sends) {
+            self.connect(rank, entry.deadline)?;
+        }
         entry.reach = self.reach_of(&entry.group, entry.what.peer, entry.deadline)?;
         let mappable = if entry.what.sends { entry.reach.device_read } else { entry.reach.device_write };
         if entry.what.sends && (Traffic::Label.is_in(entry.context) || Traffic::Part.is_in(entry.context)) {

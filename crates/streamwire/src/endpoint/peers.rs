@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use streamwire_proto::bell::Urgency;
-use streamwire_proto::route::Reach;
+use streamwire_proto::route::{Reach, Reason};
 
 use super::Endpoint;
 use crate::cuda::mappings::{Mapped, Notice};
@@ -70,14 +70,20 @@ impl Endpoint {
         (0..size).map(|rank| group.as_ref().map_or(rank as u32, |group| group.members[rank]))
     }
 
-    /// What the possible senders of a receive can do with this rank's memory. Connects to them.
+    /// What the possible senders of a receive can do with this rank's memory. It connects to them, so that their end
+    /// is noticed, but waits only for those on this host.
     pub fn reach_of(
         &self,
         group: &Option<Arc<Group>>,
         source: Option<u32>,
         deadline: Option<Instant>,
     ) -> Result<Reach> {
-        let of = |rank| Ok(self.connect(rank, deadline)?.map_or(Reach::FULL, |peer| peer.reach));
+        let of = |rank| {
+            if let Some(why) = self.peer(rank).map_or_else(|| self.apart_from(rank), |_| None) {
+                return self.dial(rank).map(|()| Reach::none(why));
+            }
+            Ok(self.connect(rank, deadline)?.map_or(Reach::FULL, |peer| peer.reach))
+        };
         let known = group.as_ref().map_or(&self.reach_of_all, |group| &group.reach);
         match (source, known.get()) {
             (Some(rank), _) => of(rank),
@@ -99,7 +105,7 @@ impl Endpoint {
         if known.dialled.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
-        if let Some(network) = self.network.as_ref().filter(|_| self.is_remote(rank)) {
+        if let Some(network) = self.network.as_ref().filter(|_| self.apart_from(rank).is_some()) {
             network.send(rank, Frame::Beat {}, &[]);
             return Ok(());
         }
@@ -113,8 +119,8 @@ impl Endpoint {
         Ok(())
     }
 
-    fn is_remote(&self, rank: u32) -> bool {
-        self.cards[self.rank as usize].apart_from(&self.cards[rank as usize]).is_some()
+    fn apart_from(&self, rank: u32) -> Option<Reason> {
+        self.cards[self.rank as usize].apart_from(&self.cards[rank as usize])
     }
 
     pub(super) fn fate_of(&self, rank: u32) -> &FateCell {

@@ -93,7 +93,7 @@ impl State {
                 || !op.over && (op.failed.is_some() || !(op.form.is_attended() || early || can_wait))
         };
         // Waking a thread for a message would take longer than the network does.
-        let awaits_network = self.prompt_receives > 0 && !self.remote.is_empty();
+        let awaits_network = self.prompt_receives > 0 && endpoint.network.is_some();
         !self.doomed.is_empty() || self.chores || awaits_network || self.active.iter().any(unattended)
     }
 

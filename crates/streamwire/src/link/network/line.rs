@@ -77,7 +77,7 @@ struct Send {
     cargo: Cargo,
 }
 
-/// What follows the header of a packet that has overtaken another.
+/// What follows the header of a packet that is not due yet.
 enum Kept {
     Bytes(Vec<u8>),
     Offer(Offer),
@@ -175,7 +175,7 @@ impl Line {
     /// Takes a packet that it [admits](Self::admits).
     pub fn take(&mut self, packet: Packet, arrival: Arrival<'_>, recipient: &impl Recipient) {
         self.silent = 0;
-        if packet.number > self.taken {
+        if packet.number > self.taken || !self.is_due(&packet.frames) {
             let kept = match arrival {
                 Arrival::Bytes(bytes) => Kept::Bytes(bytes.into()),
                 Arrival::Offer(offer) => Kept::Offer(offer),
@@ -184,7 +184,32 @@ impl Line {
             return;
         }
         self.deliver(packet.frames, arrival, recipient);
-        while let Some((frames, kept)) = self.early.remove(&self.taken) {
+        self.catch_up(recipient);
+    }
+
+    /// A sender may be through with its offers before they have landed here. What it says next may count on them,
+    /// unless it is more of the same.
+    fn is_due(&self, frames: &Frames) -> bool {
+        use Frame::{Ask, Beat, Bytes, Envelope, Part, Received, Whole};
+        let may_overtake = |frame: &Frame| {
+            matches!(
+                frame,
+                Bytes { .. }
+                    | Part { .. }
+                    | Envelope { .. }
+                    | Whole { .. }
+                    | Received { .. }
+                    | Ask {}
+                    | Beat {}
+            )
+        };
+        self.offers.is_empty() && self.fetches.is_empty() || frames.iter().all(may_overtake)
+    }
+
+    fn catch_up(&mut self, recipient: &impl Recipient) {
+        while self.early.get(&self.taken).is_some_and(|(frames, _)| self.is_due(frames))
+            && let Some((frames, kept)) = self.early.remove(&self.taken)
+        {
             match kept {
                 Kept::Bytes(bytes) => self.deliver(frames, Arrival::Bytes(&bytes), recipient),
                 Kept::Offer(offer) => self.deliver(frames, Arrival::Offer(offer), recipient),
@@ -235,6 +260,7 @@ impl Line {
             self.send(worker, contact, [Frame::Beat {}].into_iter().collect(), Cargo::default());
         }
         let changed = self.fetch(worker, recipient) | self.reap(recipient);
+        self.catch_up(recipient);
         let is_quiet = self.sends.is_empty() && self.fetches.is_empty() && self.offers.is_empty();
         let is_broken = self.broken.as_ref().is_some_and(|(_, since)| since.elapsed() >= AFTERMATH);
         if !self.shut && (is_broken || self.heard_goodbye && is_quiet) {

@@ -50,7 +50,7 @@ pub static SETUPS: [Setup; 21] = [
     Setup { network: Network::All, ..setup("cpu-ucx", Launch::Processes, None) },
     Setup { network: Network::ZeroCopy, ..setup("cpu-ucx-zero-copy", Launch::Processes, None) },
     Setup { network: Network::Mixed, ..setup("cpu-ucx-mixed", Launch::Processes, None) },
-    Setup { network: Network::All, ..variant("cpu-ucx-threads", Launch::Threads, None) },
+    Setup { network: Network::All, ..setup("cpu-ucx-threads", Launch::Threads, None) },
     Setup { single_copy: false, ..variant("cpu-no-single-copy", Launch::Processes, None) },
     Setup { progress: Progress::Strict, ..variant("cpu-strict", Launch::Processes, None) },
     setup("gpu-kernels-threads", Launch::Threads, Some(Engine::Kernels)),
