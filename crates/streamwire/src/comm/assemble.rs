@@ -241,7 +241,7 @@ fn warn_of_turns(config: &Config, cards: &[Card], rank: usize) {
     }
 }
 
-fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
+pub(super) fn choose_device(config: &Config, local_rank: usize) -> Result<Option<&'static Device>> {
     let ordinal = match config.device {
         config::Device::None => None,
         config::Device::Auto => gpus().ok().map(|all| local_rank % all.len()),
