@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Bound, Deref, Range, RangeBounds};
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -258,6 +259,16 @@ impl Persistent {
     pub fn test(&self) -> Result<Option<Status>> {
         let (call, requests) = gather("test", true, [self])?;
         Request::attempt(&call, &requests, &Verb::Wait)?.then(|| self.status()).transpose()
+    }
+
+    /// Like [`Self::test`], for a task: with `None`, `waker` is woken when it is worth asking again, in place of any
+    /// earlier one. The library's thread carries the round meanwhile.
+    pub fn poll(&self, waker: &Waker) -> Result<Option<Status>> {
+        let status = self.test()?;
+        if status.is_none() {
+            self.request("test")?.wake_when_due(waker);
+        }
+        Ok(status)
     }
 
     /// What a kernel needs to mark or await the partitions of a request on device memory. It stays the same, and

@@ -109,6 +109,9 @@ impl State {
         let has_cpu_steps = transfer.as_ref().is_some_and(|transfer| transfer.has_cpu_steps());
         let ordered =
             entry.behind.first().filter(|_| entry.form.blocking && entry.form.order != Order::Host).cloned();
+        // A thread's part of a channel's message now only has to be staged, and failing it would lose the message.
+        let is_staging = entry.what.sends && entry.behind.is_empty() && Traffic::Part.is_in(entry.context);
+        let deadline = entry.deadline.filter(|_| !is_staging);
         let id = self.ops.insert(Op {
             what: entry.what,
             group: entry.group.clone(),
@@ -118,7 +121,7 @@ impl State {
             behind: std::mem::take(&mut entry.behind),
             ordered,
             eras: [Era::now(); 2],
-            deadline: entry.deadline,
+            deadline,
             status: status.map(|status| entry.group.status(status)),
             failed: None,
             transfer,
@@ -131,7 +134,7 @@ impl State {
             active: false,
             over: false,
         }) as OpId;
-        if let Some(deadline) = entry.deadline {
+        if let Some(deadline) = deadline {
             let attended = entry.form == Form { order: Order::Host, blocking: true };
             endpoint.watch_deadline(self, deadline, attended);
         }

@@ -147,6 +147,14 @@ impl Handle {
         outcome
     }
 
+    /// Like [`Self::wait`], but a wait that is given up leaves the operation as it is.
+    pub fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Status>> {
+        self.endpoint.block_on(None, deadline, |state| {
+            let outcome = self.endpoint.look(state, self.id(), self.borrowed);
+            (outcome.is_some() || interrupt::is_late(deadline)).then_some(outcome)
+        })
+    }
+
     /// Blocks until the operation is over, and returns its failure unless that has been reported.
     pub fn see_out(self) -> Result<()> {
         self.endpoint.block_on(None, None, |state| {

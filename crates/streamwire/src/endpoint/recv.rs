@@ -64,6 +64,15 @@ impl Endpoint {
         })
     }
 
+    /// Blocks until a probe may have news, or until `deadline`. Unlike one, it takes no failure that is yet to be reported.
+    pub fn watch_for(&self, what: Operation, deadline: Instant) {
+        let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
+        self.block_on(None, Some(deadline), |state| {
+            let is_over = state.closing || state.silence(self, &None, what.peer).is_some();
+            (is_over || state.unexpected.find(pattern).is_some() || Instant::now() >= deadline).then_some(())
+        });
+    }
+
     fn second(&self, entry: &Entry<'_>, message: &Message) -> Result<Second> {
         let (local, envelope) = (entry.local(), &message.envelope);
         Ok(match envelope.body {

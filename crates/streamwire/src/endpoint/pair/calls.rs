@@ -166,6 +166,7 @@ impl<'a> Share<'a> {
                     .end()
                     .filter(|_| self.calls.has_handle)
                     .inspect(|end| drop(end.restless.lock().take()));
+                request.end().inspect(|end| end.release_task());
                 let leases = self.calls.round.take().into_iter().flat_map(|round| round.leases);
                 leases.for_each(|mut lease| over.iter().for_each(|point| lease.settle(point.clone(), None)));
             }

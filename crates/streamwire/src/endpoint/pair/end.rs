@@ -16,6 +16,7 @@ use super::fail::{Flight, Trouble};
 use super::home::{Home, desk_at};
 use super::note::{Label, Note, Profile};
 use super::relay::Relay;
+use super::waits::Task;
 use super::{Event, Request, Terms};
 use crate::buffer::storage::{Bytes, Extent, Location};
 use crate::cuda::gpu::Waits;
@@ -76,6 +77,8 @@ pub(super) struct End {
     pub request: OnceLock<Weak<Request>>,
     pub far: OnceLock<Far>,
     pub relay: Mutex<Relay>,
+    /// The task that waits for its round to be over.
+    pub task: Mutex<Option<Task>>,
     pub trouble: Mutex<Trouble>,
     /// Set from a start to its wait, if the program's kernels may be parked on it.
     pub restless: Mutex<Option<Restless>>,
@@ -151,6 +154,7 @@ impl End {
             request: OnceLock::new(),
             far: OnceLock::new(),
             relay: Mutex::new(Relay::new(side, cut, endpoint.config.aggregation)),
+            task: Mutex::default(),
             trouble: Mutex::default(),
             restless: Mutex::default(),
             ended: OnceLock::new(),

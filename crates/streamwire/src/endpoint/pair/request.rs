@@ -50,6 +50,8 @@ pub(super) struct Round {
     pub later: Dependencies,
     /// The capture of a [`Graph`](crate::Graph) that it is part of.
     pub capture: Option<u64>,
+    /// Since when a task has waited for it.
+    pub awaited: Option<Instant>,
 }
 
 pub(super) struct Calls {

@@ -69,10 +69,12 @@ impl Service<'_, '_> {
         changed |= self.watched.iter().any(|end| end.peer.memory.is_none()) && endpoint.poll_network();
         self.watched.retain(|end| {
             changed |= end.tend(endpoint);
+            end.wake_task();
+            let is_needy = || end.needs_service() || end.task.lock().is_some();
             // Whoever makes it need service after this look finds it unwatched.
-            end.needs_service() || {
+            is_needy() || {
                 end.watched.store(false, Ordering::SeqCst);
-                end.needs_service() && !end.watched.swap(true, Ordering::SeqCst)
+                is_needy() && !end.watched.swap(true, Ordering::SeqCst)
             }
         });
         if let Some((fates, at_rest)) = fates {
@@ -158,6 +160,8 @@ impl Endpoint {
         });
         for end in std::mem::take(&mut *self.pairs.ends.lock()).into_values() {
             end.shut();
+            end.release_task();
+            end.wake_task();
             end.drop_deferred();
             if end.has_flights() {
                 // A stream that never drained may yet use its buffer.

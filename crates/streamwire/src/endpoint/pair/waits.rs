@@ -1,7 +1,8 @@
-//! How a thread waits for persistent requests, or asks whether it would have to.
+//! How a thread or a task waits for persistent requests, or asks whether it would have to.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -12,6 +13,7 @@ use super::end::End;
 use super::gpu::{self, Job};
 use super::relay::Effort;
 use super::request::Request;
+use crate::buffer::uses::Dependencies;
 use crate::endpoint::handle::GRACE;
 use crate::endpoint::progress::GPU_CHECK;
 use crate::endpoint::{Call, Endpoint};
@@ -69,7 +71,36 @@ pub(super) fn see_through(endpoint: &Endpoint, acts: &[(Arc<End>, Act)], aside: 
     aside.inspect(|point| idle::poll_until(|| point.is_reached()));
 }
 
+/// Waits for a round to be over. The service thread carries the round meanwhile.
+pub(super) struct Task {
+    waker: Waker,
+    /// What the round's wait follows.
+    after: Dependencies,
+    /// When to ask again if only a kernel can tell, since the library's threads launch none.
+    asks: Instant,
+    /// Another call has ended the round.
+    is_released: bool,
+}
+
+impl Task {
+    fn is_due(&self, end: &End) -> bool {
+        let passes = || end.would_pass(&Act::Wait) || end.is_linked() && Instant::now() >= self.asks;
+        self.is_released || end.has_failed() || self.after.iter().all(Point::is_reached) && passes()
+    }
+}
+
 impl End {
+    /// Wakes the task that waits for it, if that has something to do.
+    pub(super) fn wake_task(&self) {
+        let task = self.task.lock().take_if(|task| task.is_due(self));
+        task.into_iter().for_each(|task| task.waker.wake());
+    }
+
+    /// Has its task woken, by a thread that holds no lock.
+    pub(super) fn release_task(&self) {
+        self.task.lock().iter_mut().for_each(|task| task.is_released = true);
+    }
+
     /// Goes on from an act that this thread has just done.
     pub(super) fn advance_after(self: &Arc<Self>, endpoint: &Endpoint, act: &Act) {
         match act {
@@ -204,6 +235,21 @@ impl Request {
             }
         }
         Self::complete(call, requests, verb).map(|()| true)
+    }
+
+    /// Wakes `waker` when it is worth attempting the round's wait again, in place of any earlier one.
+    pub fn wake_when_due(&self, waker: &Waker) {
+        let (mut calls, waker, now) = (self.calls.lock(), waker.clone(), Instant::now());
+        let (Some(end), Some(round)) = (self.end(), &mut calls.round) else {
+            drop(calls);
+            return waker.wake();
+        };
+        let asks = now + ((now - *round.awaited.get_or_insert(now)) / 8).min(idle::LONGEST_NAP);
+        let after = round.opening.iter().chain(&round.later).cloned().collect();
+        // Dropped after the lock, since that may run any code.
+        let _stale = end.task.lock().replace(Task { waker, after, asks, is_released: false });
+        drop(calls);
+        end.watch(&self.endpoint);
     }
 
     fn ask_gpu(&self, end: &Arc<End>, verb: &Verb<'_>) -> Result<bool> {

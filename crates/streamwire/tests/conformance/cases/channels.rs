@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
+use std::time::Duration;
 
 use streamwire::{Channel, Path};
 
@@ -15,6 +16,11 @@ pub fn cases() -> Vec<Case> {
         case!(a_dropped_parcel_frees_its_staging).configure(|config| config.staging_limit = LONG as u64),
         case!(a_part_that_fails_leaves_the_channel_in_step),
         case!(a_channel_wakes_its_task),
+        case!(a_send_that_gives_up_is_withdrawn).configure(|config| config.staging_limit = LONG as u64),
+        case!(a_message_past_the_limit_outlasts_timeouts)
+            .configure(|config| config.staging_limit = LONG as u64),
+        case!(parts_are_put_back).data_path(),
+        case!(a_persistent_request_wakes_its_task).data_path(),
     ]
 }
 
@@ -25,7 +31,7 @@ fn send_head(channel: &Channel, head: &[u8]) -> streamwire::Result<()> {
 fn both_ends_of_a_channel_send_first(rank: &Rank) -> Outcome {
     let (channel, end) = (rank.channel(rank.peer(), 0)?, rank.usual_end());
     let (own, theirs, stream) = (rank.rank() as u32, rank.peer() as u32, rank.stream(end.order));
-    for head in [0, 1008, 1009, LONG] {
+    for head in [0, 1000, 1001, LONG] {
         rank.trying(head);
         let (data, into) = (rank.filled(end.kind, LONG, own)?, rank.blank(end.kind, LONG)?);
         let (slice, mut other) = (pattern(LONG, 2 + own), vec![BLANK; LONG]);
@@ -121,5 +127,91 @@ fn a_channel_wakes_its_task(rank: &Rank) -> Outcome {
     }
     assert!(channel.poll(None));
     assert_eq!(channel.recv()?.head(), b"news");
+    Ok(())
+}
+
+fn a_send_that_gives_up_is_withdrawn(rank: &Rank) -> Outcome {
+    let (channel, data) = (rank.channel(rank.peer(), 0)?, pattern(LONG, 1));
+    rank.barrier()?;
+    if rank.leads() {
+        let parts = [0; 3].map(|_| ((&data).into(), None));
+        assert_fails(
+            channel.with_timeout(BRIEF).send(b"ghost", parts),
+            &[ErrorKind::Timeout],
+            "staging_limit",
+        );
+        rank.side.meet()?;
+        return Ok(channel.send(b"whole", [((&data).into(), None)])?);
+    }
+    rank.side.meet()?;
+    let (mut parcel, mut into) = (channel.recv()?, vec![BLANK; LONG]);
+    assert_eq!(parcel.head(), b"whole");
+    channel.recv_part(&mut parcel, &mut into, None)?;
+    assert_same(&into, &data);
+    Ok(())
+}
+
+fn a_message_past_the_limit_outlasts_timeouts(rank: &Rank) -> Outcome {
+    let (channel, parts) = (rank.channel(rank.peer(), 0)?, [1, 2, 3].map(|seed| pattern(LONG, seed)));
+    if rank.leads() {
+        let send = |_| channel.send(&parts[0], parts.iter().map(|part| (part.into(), None)));
+        return Ok((0..2).try_for_each(send)?);
+    }
+    let (hasty, waker) =
+        (channel.with_timeout(Duration::ZERO), Waker::from(Arc::new(Unpark(thread::current()))));
+    for as_a_task in [false, true] {
+        let mut parcel = loop {
+            while as_a_task && !channel.poll(Some(&waker)) {
+                thread::park();
+            }
+            match hasty.recv() {
+                Err(error) if error.kind() == ErrorKind::Timeout && !as_a_task => thread::yield_now(),
+                outcome => break outcome?,
+            }
+        };
+        assert_same(parcel.head(), &parts[0]);
+        for part in &parts {
+            let mut into = vec![BLANK; LONG];
+            hasty.recv_part(&mut parcel, &mut into, None)?;
+            assert_same(&into, part);
+        }
+    }
+    Ok(())
+}
+
+fn parts_are_put_back(rank: &Rank) -> Outcome {
+    let (channel, end) = (rank.channel(rank.peer(), 0)?, rank.usual_end());
+    let (data, stream) = (rank.filled(end.kind, LONG, rank.rank() as u32)?, rank.stream(end.order));
+    let (first, second) = (rank.blank(end.kind, LONG)?, rank.blank(end.kind, LONG)?);
+    rank.side.meet()?;
+    channel.send(&[], [((&data).into(), stream)])?;
+    let (mut parcel, waker) = (channel.recv()?, Waker::from(Arc::new(Unpark(thread::current()))));
+    assert_fails(channel.put_back(&mut parcel, &first, stream), &[ErrorKind::Invalid], "no part");
+    while !channel.poll_parts(&mut parcel, |_| true, Some(&waker))? {
+        thread::park();
+    }
+    channel.recv_part(&mut parcel, &first, stream)?;
+    channel.put_back(&mut parcel, &first, stream)?;
+    channel.recv_part(&mut parcel, &second, stream)?;
+    rank.drain(end.order)?;
+    assert_holds(&second, rank.peer() as u32)?;
+    rank.side.meet()
+}
+
+fn a_persistent_request_wakes_its_task(rank: &Rank) -> Outcome {
+    let (kind, waker) = (rank.usual_end().kind, Waker::from(Arc::new(Unpark(thread::current()))));
+    let (data, into) = (rank.filled(kind, LONG, rank.rank() as u32)?, rank.blank(kind, LONG)?);
+    let (send, recv) = (rank.send_init(&data, rank.peer(), 0)?, rank.recv_init(&into, rank.peer(), 0)?);
+    for _ in 0..4 {
+        recv.start()?;
+        assert!(recv.poll(&waker)?.is_none());
+        rank.side.meet()?;
+        send.start()?;
+        while send.poll(&waker)?.is_none() | recv.poll(&waker)?.is_none() {
+            thread::park();
+        }
+        assert_holds(&into, rank.peer() as u32)?;
+        rank.side.meet()?;
+    }
     Ok(())
 }
