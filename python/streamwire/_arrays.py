@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import math
 import operator
 import sys
@@ -83,14 +84,24 @@ def _torch(tensor: Any, writes: bool, stream: int | None) -> Facts:
         if writes:
             raise ValueError("cannot receive into a conjugated or negated view")
         tensor = tensor.resolve_conj().resolve_neg()
-    strides = None
+    if writes:
+        torch.autograd.graph.increment_version(tensor)
+    # The tensor itself may be given other memory, by an assignment to its data.
+    strides, storage = None, tensor.untyped_storage()
     if not tensor.is_contiguous():
         size = tensor.element_size()
         strides = tensor.shape, [stride * size for stride in tensor.stride()], size
     if ordinal < 0:
-        return tensor.data_ptr(), tensor.nbytes, 0, 0, strides, tensor
+        return tensor.data_ptr(), tensor.nbytes, 0, 0, strides, storage
     own = torch._C._cuda_getCurrentRawStream(ordinal)
-    return tensor.data_ptr(), tensor.nbytes, DEVICE + GPU * (ordinal + 1), own, strides, tensor
+    return tensor.data_ptr(), tensor.nbytes, DEVICE + GPU * (ordinal + 1), own, strides, storage
+
+
+def write_marker(item: Any) -> Callable[[], None] | None:
+    """Return a function that tells autograd of a write to an array, if it is a tensor."""
+    if library_of(type(item)) != "torch":
+        return None
+    return functools.partial(sys.modules["torch"].autograd.graph.increment_version, item)
 
 
 def _cupy(item: Any, writes: bool, stream: int | None) -> Facts:
@@ -113,7 +124,7 @@ def _jax(item: Any, writes: bool, stream: int | None) -> Facts:
 def _buffer(item: Buffer, writes: bool, stream: int | None) -> Facts:
     # Raw memory has no stream of its own to be ordered after.
     flags = 0 if item.device is None else DEVICE | FREES
-    return item.pointer, item.nbytes, flags, stream or 0, None, item.owner or item
+    return item.pointer, item.nbytes, flags, stream or 0, None, item if item.owner is None else item.owner
 
 
 def _foreign(item: Any, writes: bool, stream: int | None) -> Facts | bool:

@@ -27,7 +27,7 @@ class _Waiters:
 _LOOPS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiters] = weakref.WeakKeyDictionary()
 
 
-async def _until_ready(source: Request | Channel, deadline: float | None = None) -> bool:
+async def _until_ready(source: Request | Persistent | Channel, deadline: float | None = None) -> bool:
     """Wait until a call on ``source`` would not block. Return False at the loop's ``deadline``."""
     loop = asyncio.get_running_loop()
     waiters = _LOOPS.get(loop) or _LOOPS.setdefault(loop, _Waiters(loop))
@@ -50,17 +50,22 @@ async def finish(request: Request) -> Status:
     return request.synchronize()
 
 
-async def finish_round(request: Persistent) -> Status:
-    """Await a persistent request. A waiting thread carries its data, so one of the executor's does."""
-    return request.status if request.test() else await asyncio.to_thread(request.synchronize)
+def _deadline(limit: float | None) -> float | None:
+    return None if limit is None else asyncio.get_running_loop().time() + limit
+
+
+async def finish_round(request: Persistent, limit: float | None) -> Status:
+    """Await a persistent request, which fails after ``limit`` seconds as it would in a thread's wait."""
+    return request.status if await _until_ready(request, _deadline(limit)) else request.synchronize(timeout=0)
 
 
 async def receive(
-    channel: Channel, out: tuple[Any, ...], options: dict[str, Any], timeout: float | None
+    channel: Channel, out: tuple[Any, ...], stream: Any, timeout: float | None, limit: float | None
 ) -> Any:
-    """Await a channel's next message."""
-    if not await _until_ready(
-        channel, None if timeout is None else asyncio.get_running_loop().time() + timeout
-    ):
-        raise Timeout(f"channel recv from rank {channel.peer}: no message was sent in time")
-    return channel.recv(*out, **options)
+    """Await a channel's next message for ``limit`` seconds. ``timeout`` is the call's own argument."""
+    deadline = _deadline(limit)
+    # Another thread may take the message, or a host array may have to wait for the sender's stream.
+    while await _until_ready(channel, deadline):
+        if received := channel._try_recv(out, stream, timeout):
+            return received[0]
+    raise Timeout(f"channel recv from rank {channel.peer}: no whole message came in time")

@@ -5,8 +5,11 @@ import io
 import math
 import pickle
 import sys
+from collections import OrderedDict as OrderedDict
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from . import _arrays, _dtypes
@@ -17,12 +20,17 @@ from ._native import Allocator
 Description = tuple[str, str, tuple[int, ...], bool]
 
 
-def describe(item: Any) -> Description | None:
-    """Describe an item that travels as an array. Subclasses are more than elements, and are pickled."""
+def describe(item: Any, in_pickle: bool = False) -> Description | None:
+    """Describe an item that travels as an array. Subclasses are more than elements, and are pickled.
+
+    So is what has only the buffer protocol, within a pickled object, which counts on getting its type back.
+    """
     kind = type(item)
     if kind is np.ndarray:
         name = _dtypes.name_of(item.dtype)
         return None if name is None else ("numpy", name, item.shape, False)
+    if kind is bytearray:
+        return "bytearray", "uint8", (len(item),), False
     library = _arrays.library_of(kind)
     if library == "torch":
         torch = sys.modules["torch"]
@@ -31,13 +39,33 @@ def describe(item: Any) -> Description | None:
     elif library is None:
         protocols = ("__dlpack__", "__cuda_array_interface__")
         has = any(hasattr(kind, name) or name in getattr(item, "__dict__", ()) for name in protocols)
-        is_array = kind is memoryview or has and not isinstance(item, (type, np.generic))
+        has = has or (kind is memoryview or not in_pickle) and _has_buffer(item)
+        is_array = has and not isinstance(item, (type, np.generic, bytes, bytearray))
+    elif library == "jax":
+        # JAX exports neither its random keys nor elements of less than a byte.
+        is_array = isinstance(item.dtype, np.dtype) and item.dtype.name in _dtypes.DLPACK
     else:
-        is_array = library != "numpy" and (library != "jax" or isinstance(item.dtype, np.dtype))
+        is_array = library != "numpy"
     if not is_array:
         return None
     name, shape, on_gpu = _arrays.form_of(item)
     return None if name is None else (library or ("streamwire" if on_gpu else "numpy"), name, shape, on_gpu)
+
+
+def _has_buffer(item: Any) -> bool:
+    """Whether it has the buffer protocol, with elements that NumPy knows."""
+    try:
+        np.asarray(memoryview(item))
+    except (TypeError, ValueError, BufferError, NotImplementedError):
+        return False
+    return True
+
+
+def is_named_tuple(item: tuple[Any, ...]) -> bool:
+    """Whether a tuple is all that its class and its items make it."""
+    kind = type(item)
+    pickles_plainly = kind.__reduce__ is tuple.__reduce__ and kind.__reduce_ex__ is tuple.__reduce_ex__
+    return hasattr(kind, "_make") and pickles_plainly and not getattr(item, "__dict__", None)
 
 
 class Slot(NamedTuple):
@@ -83,7 +111,7 @@ def _assign(items: tuple[Any, ...], out: tuple[Any, ...]) -> dict[int, Any]:
 
     def match(item: Any, into: Any) -> bool:
         if isinstance(into, dict):
-            return type(item) is dict and all(key in item and match(item[key], into[key]) for key in into)
+            return isinstance(item, dict) and all(key in item and match(item[key], into[key]) for key in into)
         if isinstance(into, (list, tuple)):
             return type(item) in (list, tuple) and len(item) == len(into) and all(map(match, item, into))
         return into is None or type(item) is Slot and given.setdefault(item.number, into) is into
@@ -100,6 +128,8 @@ def _assign(items: tuple[Any, ...], out: tuple[Any, ...]) -> dict[int, Any]:
 
 
 def _new(library: str, dtype: str, shape: tuple[int, ...], allocate: Allocator, device: int | None) -> Any:
+    if library == "bytearray":
+        return bytearray(shape[0])
     if library == "torch":
         torch = importlib.import_module("torch")
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu" if device is None else device)
@@ -109,32 +139,51 @@ def _new(library: str, dtype: str, shape: tuple[int, ...], allocate: Allocator, 
             raise ValueError(f"the message has a JAX array of {dtype}, which needs jax_enable_x64 here too")
     if device is None and library != "streamwire":
         return np.empty(shape, _dtypes.from_name(dtype))
+    # Both allocate on the thread's current GPU, which is the rank's only in the thread that has joined.
     if library == "cupy":
-        return importlib.import_module("cupy").empty(shape, _dtypes.from_name(dtype))
+        cupy = importlib.import_module("cupy")
+        if cupy.cuda.runtime.getDevice() == device:
+            return cupy.empty(shape, _dtypes.from_name(dtype))
+        with cupy.cuda.Device(device):
+            return cupy.empty(shape, _dtypes.from_name(dtype))
     if library == "numba":
-        return importlib.import_module("numba.cuda").device_array(shape, _dtypes.from_name(dtype))
+        cuda = importlib.import_module("numba.cuda")
+        with cuda.gpus[device]:
+            return cuda.device_array(shape, _dtypes.from_name(dtype))
     return allocate(math.prod(shape) * _dtypes.itemsize(dtype), device is not None).view(dtype, shape)
 
 
-def finish(arrays: list[Any], indices: list[int]) -> None:
-    """Make JAX arrays of what has been received for them."""
-    jax = importlib.import_module("jax")
+def finish(arrays: list[Any], indices: list[int]) -> list[Any]:
+    """Return a message's arrays, with JAX's in place of what has been received for them."""
+    jax, arrays = importlib.import_module("jax"), arrays.copy()
     for index in indices:
         if isinstance(arrays[index], Buffer):
             arrays[index] = importlib.import_module("jax.dlpack").from_dlpack(arrays[index])
         else:
             arrays[index] = jax.device_put(arrays[index], jax.devices("cpu")[0])
+    return arrays
 
 
-class _Pickler(pickle.Pickler):
-    """Leaves arrays out, and lists them."""
+def _is_in_main(item: Any) -> bool:
+    """Whether a class or function is the running script's, and can be found there by its name."""
+    found: Any = sys.modules.get("__main__")
+    for name in item.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return item.__module__ == "__main__" and found is item
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Leaves arrays out, and lists them. Classes and functions go by name, or by value if they have none."""
 
     arrays: list[Any]
     descriptions: list[Description]
 
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, (type, FunctionType)):
+            # By value, the script's classes would arrive as strangers to the receiver's own.
+            return NotImplemented if _is_in_main(item) else super().reducer_override(item)
         # A parameter stays one, around its tensor.
-        description = None if type(item).__name__ == "Parameter" else describe(item)
+        description = None if type(item).__name__ == "Parameter" else describe(item, in_pickle=True)
         if description is None:
             return NotImplemented
         self.arrays.append(item)

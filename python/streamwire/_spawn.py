@@ -46,7 +46,9 @@ def spawn(
 ) -> list[Result]:
     """Run ``function(comm, *args)`` in ``n`` new processes, and return their results in rank order.
 
-    A function that has no parameter for the communicator is called without it, and may call ``init`` itself.
+    The communicator comes first whenever the function can take it, even if that pushes ``args`` on to
+    parameters with defaults. Otherwise the function is called without it, and may call ``init`` itself.
+
     It may be defined in a script or a notebook: it, its arguments and its results go through cloudpickle.
 
     If a rank fails, the others are stopped, and ``RankFailed`` gives its traceback. ``mps`` runs a private

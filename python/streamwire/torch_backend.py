@@ -2,19 +2,23 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
-from . import ANY, Comm, Request, Status, init, join
+from . import ANY, Comm, Error, Request, Status, init, join
 
 NAME = "streamwire"
+# How many works that nothing waits for may gather before those that are over are looked for.
+_SWEPT = 64
 
 
 class _Transfer(dist.Work):
@@ -24,14 +28,33 @@ class _Transfer(dist.Work):
         super().__init__()
         self.request, self.device = request, tensor.device
         self.status: Status | None = None
+        self.has_raised = False
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        self.status = self.request.wait(stream=stream, timeout=timeout.total_seconds() if timeout else None)
+        try:
+            self.status = self.request.wait(
+                stream=stream, timeout=timeout.total_seconds() if timeout else None
+            )
+        except Error:
+            self.has_raised = True
+            raise
         return True
 
     def is_completed(self) -> bool:
-        return self.request.test()
+        try:
+            return self.request.test()
+        except Error:
+            self.has_raised = True
+            raise
+
+    def is_open(self) -> bool:
+        """Whether dropping it would make a difference. A failure is left for its own wait to raise."""
+        try:
+            return self.status is None and not self.has_raised and not self.request.test()
+        except (Error, ValueError) as error:
+            warnings.warn(f"a transfer that nothing has waited for has failed: {error}", RuntimeWarning, 1)
+            return False
 
     def _source_rank(self) -> Any:
         return (self.status or self.request.synchronize()).source
@@ -45,24 +68,63 @@ def _queued(tensors: list[torch.Tensor]) -> dist.Work:
     return _create_work_from_future(future)
 
 
+def _lacks(call: str) -> Callable[..., NoReturn]:
+    """Return a method that refuses. PyTorch's own would blame a missing backend for the tensor's device."""
+
+    def refuse(*args: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(f"the streamwire backend has no {call}")
+
+    return refuse
+
+
 class ProcessGroup(dist.ProcessGroup):
-    """A process group over ``comm``, which the program may also use for channels and other calls."""
+    """A process group over ``comm``, which the program may also use for channels and other calls.
+
+    Calls write to a tensor's ``data``: as with PyTorch's own backends, autograd is not told of it.
+    """
+
+    reduce = _lacks("reduce")
+    gather = _lacks("gather")
+    scatter = _lacks("scatter")
+    reduce_scatter = _lacks("reduce_scatter")
+    _reduce_scatter_base = reduce_scatter_tensor_coalesced = _lacks("reduce_scatter_tensor")
+    alltoall = _lacks("all_to_all")
+    alltoall_base = _lacks("all_to_all_single")
+    allreduce_coalesced = _lacks("all_reduce_coalesced")
+    allgather_coalesced = allgather_into_tensor_coalesced = _lacks("all_gather_coalesced")
 
     def __init__(self, comm: Comm) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
         # Dropping a request would make its stream wait, or withdraw it, and programs do drop their works.
         self._open: list[_Transfer] = []
+        self._lock, self._sweep_at = threading.Lock(), _SWEPT
+        self._name = self._description = ""
 
     def getBackendName(self) -> str:
         return NAME
 
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
     def _track(self, request: Request, tensor: torch.Tensor) -> dist.Work:
-        self._open = [work for work in self._open if work.status is None]
-        if len(self._open) % 64 == 63:
-            self._open = [work for work in self._open if not work.is_completed()]
-        self._open.append(_Transfer(request, tensor))
-        return self._open[-1]
+        new = _Transfer(request, tensor)
+        with self._lock:
+            self._open = [work for work in self._open if work.status is None] + [new]
+            self._sweep_at = min(self._sweep_at, len(self._open) + _SWEPT)
+            if len(self._open) >= self._sweep_at:
+                self._open = [work for work in self._open if work is new or work.is_open()]
+                self._sweep_at = len(self._open) + _SWEPT
+        return new
 
     def send(self, tensors: list[torch.Tensor], dstRank: int, tag: int) -> dist.Work:
         (tensor,) = tensors
@@ -70,7 +132,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def recv(self, tensors: list[torch.Tensor], srcRank: Any, tag: int) -> dist.Work:
         (tensor,) = tensors
-        return self._track(self.comm.irecv(tensor, srcRank, tag), tensor)
+        return self._track(self.comm.irecv(tensor.data, srcRank, tag), tensor)
 
     def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> dist.Work:
         return self.recv(tensors, ANY, tag)
@@ -82,7 +144,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: list[torch.Tensor], opts: Any = None) -> dist.Work:
         for tensor in tensors:
-            self.comm.broadcast(tensor, opts.rootRank if opts else 0)
+            self.comm.broadcast(tensor.data, opts.rootRank if opts else 0)
         return _queued(tensors)
 
     def allreduce(self, tensors: list[torch.Tensor], opts: Any = None) -> dist.Work:
@@ -94,9 +156,9 @@ class ProcessGroup(dist.ProcessGroup):
                 raise TypeError(f"cannot average a tensor of {tensor.dtype}")
             # As in the other backends, a sum of booleans is whether any is true.
             adds = kind in ("SUM", "AVG") and tensor.dtype != torch.bool
-            self.comm.allreduce(tensor, "sum" if adds else "min" if kind == "MIN" else "max")
+            self.comm.allreduce(tensor.data, "sum" if adds else "min" if kind == "MIN" else "max")
             if kind == "AVG":
-                tensor.detach().div_(self.comm.size)
+                tensor.data.div_(self.comm.size)
         return _queued(tensors)
 
     def allgather(
@@ -110,11 +172,11 @@ class ProcessGroup(dist.ProcessGroup):
             gathered = tensor.new_empty((self.comm.size, tensor.numel()))
             self.comm.allgather(tensor, gathered)
             for part, row in zip(parts, gathered, strict=True):
-                part.detach().copy_(row.view(part.shape))
+                part.data.copy_(row.view(part.shape))
         return _queued([part for parts in outputs for part in parts])
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> dist.Work:
-        self.comm.allgather(input, output)
+        self.comm.allgather(input, output.data)
         return _queued([output])
 
     def shutdown(self) -> None:

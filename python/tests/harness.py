@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import selectors
 import time
 import traceback
 from pathlib import Path
@@ -82,3 +83,11 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.01)
+
+
+class CountingSelector(selectors.DefaultSelector):
+    selects = 0
+
+    def select(self, timeout=None):
+        self.selects += 1
+        return super().select(timeout)

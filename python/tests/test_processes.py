@@ -1,5 +1,6 @@
 """spawn, the command, signals, forks and exits."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import streamwire as sw
 
 COMMAND = [sys.executable, "-m", "streamwire"]
-PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport streamwire as sw\n"
+PRELUDE = "import asyncio, os, signal, sys, threading, time\nimport numpy as np\nimport streamwire as sw\n"
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,19 @@ def test_spawn_needs_no_file_and_no_main_guard():
         run("class Own: pass\nprint([type(own) is Own for own in sw.spawn(lambda comm: Own(), 2)])"),
         "[True, True]\n",
     )
+
+
+@pytest.mark.parametrize(("ranks", "start"), [(None, "sw.spawn(trade, 2)"), (2, "trade(sw.init())")])
+def test_a_scripts_own_classes_arrive_as_themselves(ranks, start):
+    program = f"""
+        class Point: pass
+        def trade(comm):
+            comm.channel(1 - comm.rank).send([Point()], lambda: 7)
+            (point,), function = comm.channel(1 - comm.rank).recv()
+            assert (type(point), function()) == (Point, 7)
+        {start}
+    """
+    assert_clean(run(program, ranks))
 
 
 def test_spawn_gives_the_traceback_of_the_rank_that_failed_first():
@@ -109,6 +123,42 @@ def test_pickle_can_be_turned_off():
     assert sw.spawn(talk, 2)[0] == {"plain": [1.5, np.ones(1)]}
 
 
+MIB = 1 << 20
+
+
+def test_a_send_that_gives_up_at_the_limit_leaves_no_trace():
+    def talk(comm):
+        channel, data = comm.channel(1 - comm.rank), np.ones(3 * MIB, "u1")
+        if comm.rank == 0:
+            channel.send(1, data)
+            with pytest.raises(sw.Timeout, match="staging_limit"):
+                channel.send(2, data, data, data, timeout=0.05)
+        comm.barrier()
+        return channel.send(3, data, data) if comm.rank == 0 else [channel.recv()[0] for _ in range(2)]
+
+    assert sw.spawn(talk, 2, env={"STREAMWIRE_STAGING_LIMIT": str(8 * MIB)}, timeout=60)[1] == [1, 3]
+
+
+def test_messages_past_the_limit_arrive_whole_and_block_no_loop():
+    def talk(comm):
+        first, second = comm.channel(1 - comm.rank), comm.channel(1 - comm.rank, 1)
+        if comm.rank == 0:
+            second.send(np.ones(7 * MIB, "u1"))
+            for _ in range(2):
+                first.send([np.full(3 * MIB, number, "u1") for number in range(7)])
+            return None
+
+        async def main():
+            with pytest.raises(sw.Timeout):
+                await first.recv_async(timeout=0.1)
+            return (await asyncio.gather(first.recv_async(), second.recv_async()))[0]
+
+        return [[(part.min(), part.max()) for part in parts] for parts in (asyncio.run(main()), first.recv())]
+
+    results = sw.spawn(talk, 2, env={"STREAMWIRE_STAGING_LIMIT": str(8 * MIB)}, timeout=60)
+    assert results[1] == [[(number, number) for number in range(7)]] * 2
+
+
 def test_join_uses_the_programs_allgather():
     def join(world):
         def allgather(own):
@@ -136,6 +186,7 @@ WAITS = {
     "channel": "comm.channel(1).recv()",
     "request": "comm.irecv(out, 1).wait()",
     "wait_any": "sw.wait_any([comm.channel(1)])",
+    "awaited round": "(r := comm.recv_init(out, 1)).start(); asyncio.run(asyncio.wait_for(r, 99))",
     "match": "sw.match([comm.recv_init(out, 1)])",
     "round": "(r := comm.recv_init(out, 1)).start(); r.wait()",
     "stream": "(s := sw.CpuStream()).run(time.sleep, 99); s.synchronize()",
@@ -163,6 +214,47 @@ def test_ctrl_c_ends_a_wait(wait, tmp_path):
         os._exit(0)
     """
     assert run(program, 2).stdout == "interrupted\n"
+
+
+def test_ctrl_c_while_a_message_arrives_loses_nothing():
+    program = """
+        channel, stream, gate = sw.init().channel(0), sw.CpuStream(), threading.Event()
+        stream.run(gate.wait)
+        channel.send(np.ones(9999), np.ones(9999), stream=stream)
+        channel.send("next")
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            channel.recv()
+        except KeyboardInterrupt:
+            gate.set()
+        print(int(np.sum(channel.recv())), channel.recv())
+    """
+    assert_clean(run(program), "19998 next\n")
+
+
+DAEMONS = {
+    "waiting": "comm.channel(0).recv()",
+    "calling": "while True: comm.channel(0).ready()",
+    "calling after the close": "while True: sw.CpuStream().synchronize()",
+    "in Python code of a call": "comm.channel(0).send(Slow())",
+}
+
+
+@pytest.mark.parametrize("daemon", DAEMONS)
+def test_exit_with_a_daemon_thread_in_a_call_is_clean(daemon):
+    program = f"""
+        class Slow:
+            def __reduce__(self):
+                while True:
+                    time.sleep(0.0001)
+        def work():
+            {DAEMONS[daemon]}
+        comm = sw.init()
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.1)
+    """
+    for _ in range(3):
+        assert_clean(run(program))
 
 
 def test_a_forked_child_gets_errors_and_harms_nothing():

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
@@ -87,6 +88,40 @@ def data_parallel(torch, dist, rank, size):
     assert model.module.weight.grad.tolist() == [[3, 3]]
 
 
+def meshes_and_missing_calls(torch, dist, rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    data = torch.ones(size)
+    mesh = init_device_mesh(data.device.type, (1, size), mesh_dim_names=("dp", "pp"))
+    dist.all_reduce(data, group=mesh.get_group("pp"))
+    assert (data.tolist(), mesh.get_group("dp").size()) == ([size] * size, 1)
+    missing = {
+        "reduce": lambda: dist.reduce(data, 0),
+        "all_to_all_single": lambda: dist.all_to_all_single(data, data),
+        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(data[:1], data),
+    }
+    for name, call in missing.items():
+        with pytest.raises(NotImplementedError, match=f"has no {name}"):
+            call()
+
+
+def failed_works(torch, dist, rank, size):
+    right, left, data = (rank + 1) % size, (rank - 1) % size, torch.ones(1, device="cpu")
+    with pytest.raises(sw.Timeout):
+        dist.irecv(data, left, tag=8).wait(timedelta(milliseconds=10))
+    dist.send(torch.ones(2, device="cpu"), right, tag=9)
+    short = dist.irecv(data, left, tag=9)
+    dist.barrier()
+    outs = torch.zeros(70, device="cpu")
+    with pytest.warns(RuntimeWarning, match="nothing has waited for"):
+        works = [dist.irecv(out, left) for out in outs.split(1)]
+    with pytest.raises(sw.Truncated):
+        short.wait()
+    for work in [dist.isend(data, right) for _ in outs] + works:
+        work.wait()
+    assert outs.sum() == 70
+
+
 def be_a_rank(device):
     import torch
     import torch.distributed as dist
@@ -95,7 +130,14 @@ def be_a_rank(device):
     rank, size = dist.get_rank(), dist.get_world_size()
     assert (dist.get_backend(), size) == ("streamwire", 3)
     torch.set_default_device(device)
-    for check in (point_to_point, collectives, pipelining, data_parallel):
+    for check in (
+        point_to_point,
+        collectives,
+        pipelining,
+        data_parallel,
+        meshes_and_missing_calls,
+        failed_works,
+    ):
         check(torch, dist, rank, size)
     dist.destroy_process_group()
     return rank

@@ -89,7 +89,7 @@ pub fn block_on<T>(
             );
         }
         if waited > SPIN {
-            // Persistent requests wake nobody.
+            // A lock that is let go wakes nobody.
             thread::park_timeout((waited / 8).min(NAP).min(limit - waited));
         } else {
             thread::yield_now();
@@ -189,7 +189,7 @@ pub fn wait_any(items: &Bound<'_, PyAny>, timeout: Option<Timeout>) -> PyResult<
             request.get().reported.fetch_or(!matches!(outcome, Ok(false)), Ordering::Relaxed);
             outcome
         }
-        Waitable::Persistent(request) => request.get().is_over(),
+        Waitable::Persistent(request) => request.get().is_over(waker),
         Waitable::Channel(channel) => channel.get().poll(waker),
     };
     let (index, outcome) = call(py, || {

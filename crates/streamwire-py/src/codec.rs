@@ -1,14 +1,14 @@
 //! The head of a channel's message: the descriptions of its arrays, and then its items with the arrays left out.
 //!
-//! None, booleans, integers, floats, text, bytes, lists, tuples and dicts have a form of their own, which is faster than
-//! pickle and runs no code. Anything else is pickled by itself. An object other than an array that appears twice
-//! arrives as one.
+//! None, booleans, integers, floats, text, bytes, lists, tuples, dicts and ordered dicts have a form of their own, which
+//! is faster than pickle and runs no code. Of a named tuple only the class is pickled, and anything else is pickled by
+//! itself. An object other than an array that appears twice arrives as one.
 
 use std::collections::HashMap;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use crate::error::invalid;
 use crate::package;
@@ -24,14 +24,19 @@ const LONG_INT: u8 = 4;
 const FLOAT: u8 = 5;
 const TEXT: u8 = 6;
 const BYTES: u8 = 7;
-const BYTE_ARRAY: u8 = 8;
+const ORDERED_DICT: u8 = 8;
 const LIST: u8 = 9;
 const TUPLE: u8 = 10;
 const DICT: u8 = 11;
 const PICKLE: u8 = 12;
 const ARRAY: u8 = 13;
-/// An earlier object, by its number among those from [`BYTE_ARRAY`] to [`PICKLE`].
+/// An earlier object, by its number among the containers and pickles.
 const AGAIN: u8 = 14;
+const NAMED_TUPLE: u8 = 15;
+
+/// A head begins with where its descriptions are, and then says whether a pickled object has arrays in it.
+const PICKLED_ARRAYS: usize = 8;
+const ITEMS: usize = 9;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -47,7 +52,7 @@ pub fn encode<'py>(items: &Bound<'py, PyTuple>, may_pickle: bool) -> PyResult<(V
         descriptions,
         may_pickle,
     };
-    encoder.bytes.extend([0; 8]);
+    encoder.bytes.extend([0; ITEMS]);
     encoder.sequence(TUPLE, items, 0)?;
     // The descriptions are known last and needed first, so the head begins with where they are.
     let (at, descriptions) = (encoder.bytes.len() as u64, encoder.descriptions.to_tuple());
@@ -138,10 +143,24 @@ impl<'py> Encoder<'py> {
                 self.encode(&key, depth + 1).and_then(|()| self.encode(&value, depth + 1))
             });
         }
+        if shallow && object.get_type().is(package::ordered_dict(py)?) {
+            self.remember(object);
+            // PyTorch keeps the versions of a state dict's modules in an attribute.
+            let attributes = object.getattr("__dict__")?.cast_into::<PyDict>()?.copy()?;
+            let entries = object.call_method0("items")?.try_iter()?;
+            let entries =
+                entries.map(|entry| entry?.extract()).collect::<PyResult<Vec<(Object, Object)>>>()?;
+            self.number(ORDERED_DICT, entries.len() as u64);
+            let mut all = entries.iter().flat_map(|(key, value)| [key, value]).chain([attributes.as_any()]);
+            return all.try_for_each(|item| self.encode(item, depth + 1));
+        }
         if let Some(tuple) = object.cast_exact::<PyTuple>().ok().filter(|_| shallow) {
             self.sequence(TUPLE, tuple, depth)?;
-        } else if let Ok(bytes) = object.cast_exact::<PyByteArray>() {
-            self.blob(BYTE_ARRAY, &bytes.to_vec());
+        } else if let Some(tuple) = object.cast::<PyTuple>().ok().filter(|_| shallow && self.may_pickle)
+            && package::is_named_tuple(py)?.call1((object,))?.is_truthy()?
+        {
+            self.sequence(NAMED_TUPLE, tuple, depth)?;
+            self.encode(&object.get_type(), depth + 1)?;
         } else if let description = package::describe(py)?.call1((object,))?
             && !description.is_none()
         {
@@ -149,9 +168,11 @@ impl<'py> Encoder<'py> {
             self.arrays.append(object)?;
             return self.descriptions.append(description);
         } else {
+            let before = self.arrays.len();
             let pickled =
                 package::dumps(py)?.call1((object, &self.arrays, &self.descriptions, self.may_pickle))?;
             self.blob(PICKLE, pickled.cast::<PyBytes>()?.as_bytes());
+            self.bytes[PICKLED_ARRAYS] |= u8::from(self.arrays.len() > before);
         }
         self.remember(object);
         Ok(())
@@ -163,7 +184,7 @@ impl<'py> Encoder<'py> {
 pub enum Pickles {
     Load,
     Refuse,
-    /// They are None.
+    /// They are None, and named tuples are plain ones.
     Outline,
 }
 
@@ -180,9 +201,14 @@ pub fn descriptions<'py>(py: Python<'py>, head: &[u8]) -> PyResult<Object<'py>> 
     decoder.decode(0)
 }
 
+/// Whether [`decode`] may run code that reads the message's arrays.
+pub fn has_pickled_arrays(head: &[u8]) -> bool {
+    head.get(PICKLED_ARRAYS).is_some_and(|&flag| flag != 0)
+}
+
 /// A message's items, with these arrays in them.
 pub fn decode<'py>(head: &[u8], arrays: &Object<'py>, pickles: Pickles) -> PyResult<Bound<'py, PyTuple>> {
-    let bytes = head.get(8..).ok_or_else(malformed)?;
+    let bytes = head.get(ITEMS..).ok_or_else(malformed)?;
     Ok(Decoder { bytes, seen: Vec::new(), arrays, pickles }.decode(0)?.cast_into()?)
 }
 
@@ -239,11 +265,22 @@ impl<'a, 'py> Decoder<'a, 'py> {
                     .try_for_each(|_| dict.set_item(self.decode(depth + 1)?, self.decode(depth + 1)?))?;
                 return Ok(dict.into_any());
             }
-            TUPLE => {
-                let items = (0..self.number()?).map(|_| self.decode(depth + 1));
-                PyTuple::new(py, items.collect::<PyResult<smallvec::SmallVec<[_; 8]>>>()?)?.into_any()
+            ORDERED_DICT => {
+                let dict = package::ordered_dict(py)?.call0()?;
+                self.seen.push(dict.clone());
+                (0..self.number()?)
+                    .try_for_each(|_| dict.set_item(self.decode(depth + 1)?, self.decode(depth + 1)?))?;
+                dict.getattr("__dict__")?.call_method1("update", (self.decode(depth + 1)?,))?;
+                return Ok(dict);
             }
-            BYTE_ARRAY => PyByteArray::new(py, self.blob()?).into_any(),
+            kind @ (TUPLE | NAMED_TUPLE) => {
+                let items = (0..self.number()?).map(|_| self.decode(depth + 1));
+                let tuple = PyTuple::new(py, items.collect::<PyResult<smallvec::SmallVec<[_; 8]>>>()?)?;
+                match (kind == NAMED_TUPLE).then(|| self.decode(depth + 1)).transpose()? {
+                    Some(class) if self.pickles == Pickles::Load => class.call_method1("_make", (tuple,))?,
+                    _ => tuple.into_any(),
+                }
+            }
             ARRAY => return self.number().and_then(|index| self.arrays.get_item(index)),
             PICKLE => match (self.blob()?, self.pickles) {
                 (_, Pickles::Outline) => py.None().into_bound(py),

@@ -1,10 +1,10 @@
 //! The library's errors as exceptions.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PySystemExit, PyValueError};
 use pyo3::prelude::*;
 use streamwire::ErrorKind;
 
-use crate::package;
+use crate::{package, process};
 
 /// What a call can fail with while it has let go of the interpreter.
 pub enum Error {
@@ -36,6 +36,8 @@ impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         match error {
             Error::Python(error) => error,
+            // That ends a daemon thread without a traceback, in the middle of which the interpreter would abort.
+            Error::Library(error) if process::is_left_behind() => PySystemExit::new_err(error.to_string()),
             Error::Library(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Busy) => {
                 invalid(error)
             }

@@ -6,6 +6,7 @@ use pyo3::sync::PyOnceLock;
 macro_rules! imports {
     ($($function:ident = $module:literal . $name:literal;)+) => {$(
         pub fn $function(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+            crate::process::guard_thread();
             static FOUND: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
             FOUND.import(py, concat!("streamwire.", $module), $name)
         }
@@ -22,6 +23,9 @@ imports! {
     dtype_name = "_arrays"."dtype_name";
     describe = "_items"."describe";
     destinations = "_items"."destinations";
+    ordered_dict = "_items"."OrderedDict";
+    is_named_tuple = "_items"."is_named_tuple";
+    write_marker = "_arrays"."write_marker";
     slots = "_items"."slots";
     dumps = "_items"."dumps";
     loads = "_items"."loads";

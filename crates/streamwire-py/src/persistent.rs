@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use pyo3::prelude::*;
@@ -10,6 +11,7 @@ use streamwire::OnStream;
 
 use crate::argument::{Timeout, natural};
 use crate::array::Array;
+use crate::awaiting::{Bell, Wakeups};
 use crate::error::{Result, invalid};
 use crate::operand::{self, Lasts, Strided};
 use crate::package;
@@ -29,6 +31,7 @@ struct End {
     partitioned: bool,
     /// With the partitions of this round that have been unpacked.
     strided: Option<Mutex<(Option<Strided>, Vec<bool>)>>,
+    bell: Arc<Bell>,
 }
 
 /// One end of a transfer that is matched once and then runs in rounds, each from ``start`` to ``wait``.
@@ -40,6 +43,8 @@ pub struct Persistent {
     end: Owned<End>,
     /// A device array, whose library is asked for its current stream at each call.
     array: Mutex<Option<Py<PyAny>>>,
+    /// Tells the library of a receive's array that a round writes to it, if that keeps count.
+    write_marker: Mutex<Option<Py<PyAny>>>,
 }
 
 /// A request's part in one call.
@@ -75,6 +80,18 @@ impl End {
         }
         done.get_mut(partitions).unwrap_or_default().fill(true);
         Ok(())
+    }
+
+    /// Those of these partitions that [`Self::repack`] would copy.
+    fn not_done(&self, partitions: &[Range<usize>]) -> Vec<usize> {
+        let Some(guard) = self.strided.as_ref().map(Mutex::lock) else { return Vec::new() };
+        let within = partitions.iter().flat_map(|range| range.start..range.end.min(guard.1.len()));
+        within.filter(|&partition| !guard.1[partition]).collect()
+    }
+
+    fn set_done(&self, partitions: impl IntoIterator<Item = usize>, done: bool) {
+        let Some(mut guard) = self.strided.as_ref().map(Mutex::lock) else { return };
+        partitions.into_iter().for_each(|partition| guard.1[partition] = done);
     }
 
     fn all(&self) -> Range<usize> {
@@ -136,6 +153,19 @@ impl Group<'_> {
         }?)
     }
 
+    /// Marks one range of the first request's partitions, or several single ones.
+    fn mark(&self, partitions: &[Range<usize>], timeout: Option<Timeout>) -> Result<()> {
+        if let [range] = partitions {
+            return self.call(
+                timeout,
+                |all| all[0].pready_range(range.clone()),
+                |on, all| on.pready_range(all[0], range.clone()),
+            );
+        }
+        let list: Vec<_> = partitions.iter().map(|range| range.start).collect();
+        self.call(timeout, |all| all[0].pready_list(&list), |on, all| on.pready_list(all[0], &list))
+    }
+
     fn follow_producers(&self) -> Result<()> {
         let follow = |step: &Step| {
             operand::follow(&step.end.rank.job, step.producer.map(|(stream, _)| stream), &self.order)
@@ -163,15 +193,17 @@ fn start(steps: Vec<Step<'_>>, timeout: Option<Timeout>) -> Result<()> {
     Group::each(steps, |group| {
         group.follow_producers()?;
         // The library refuses those that are active.
-        for (end, strided) in
-            group.steps.iter().filter_map(|step| Some((step.end, step.end.strided.as_ref()?)))
-        {
-            if !end.core().is_active() {
-                strided.lock().1.fill(false);
-                end.repack(&group.order, if end.sends && !end.partitioned { end.all() } else { 0..0 })?;
-            }
-        }
-        group.call(timeout, |all| streamwire::start_all(all), |on, all| on.start_all(all))
+        let ends = group.steps.iter().map(|step| step.end);
+        let strided: Vec<_> = ends.filter(|end| end.strided.is_some() && !end.core().is_active()).collect();
+        let pack = |end: &&End| {
+            end.set_done(end.all(), false);
+            end.repack(&group.order, if end.sends && !end.partitioned { end.all() } else { 0..0 })
+        };
+        let started = strided.iter().try_for_each(pack).and_then(|()| {
+            group.call(timeout, |all| streamwire::start_all(all), |on, all| on.start_all(all))
+        });
+        // A later wait must not unpack an old round.
+        started.inspect_err(|_| strided.iter().for_each(|end| end.set_done(end.all(), true)))
     })
 }
 
@@ -221,9 +253,18 @@ impl Persistent {
                 sends,
                 partitioned: partitions.is_some(),
                 strided,
+                bell: Arc::default(),
             })
         })?;
-        Ok(Self { end: Owned::new(end), array: Mutex::new(on_device.then(|| object.clone().unbind())) })
+        let array = Mutex::new(on_device.then(|| object.clone().unbind()));
+        let write_marker =
+            if sends { None } else { package::write_marker(object.py())?.call1((object,))?.extract()? };
+        Ok(Self { end: Owned::new(end), array, write_marker: Mutex::new(write_marker) })
+    }
+
+    fn mark_written(&self, py: Python<'_>) -> PyResult<()> {
+        let marker = self.write_marker.lock().as_ref().map(|marker| marker.bind(py).clone());
+        marker.map_or(Ok(()), |marker| marker.call0().map(drop))
     }
 
     pub fn step(&self, py: Python<'_>, named: &Option<Named>) -> PyResult<Step<'_>> {
@@ -234,10 +275,11 @@ impl Persistent {
         Ok(Step { end, named: named.clone(), producer })
     }
 
-    /// Ends the round if it is over, from the thread.
-    pub fn is_over(&self) -> Result<bool> {
+    /// Ends the round if it is over, from the thread. If not, `waker` is woken when it is worth asking again.
+    pub fn is_over(&self, waker: Option<&Waker>) -> Result<bool> {
         let end = self.end.get()?;
-        let over = end.core().test()?.is_some();
+        let (core, waker) = (end.core(), waker.and_then(|waker| end.bell.enlist(Some(waker))));
+        let over = waker.map_or_else(|| core.test(), |waker| core.poll(&waker))?.is_some();
         (if over { end.unpack_now(end.all()) } else { Ok(()) }).map(|()| over)
     }
 
@@ -257,18 +299,14 @@ impl Persistent {
             Group::each(vec![step], |group| {
                 group.follow_producers()?;
                 let end = group.steps[0].end;
-                if end.sends {
-                    partitions.iter().try_for_each(|range| end.repack(&group.order, range.clone()))?;
-                }
-                if let [range] = &partitions[..] {
-                    return group.call(
-                        timeout,
-                        |all| all[0].pready_range(range.clone()),
-                        |on, all| on.pready_range(all[0], range.clone()),
-                    );
-                }
-                let list: Vec<_> = partitions.iter().map(|range| range.start).collect();
-                group.call(timeout, |all| all[0].pready_list(&list), |on, all| on.pready_list(all[0], &list))
+                let fresh = if end.sends { end.not_done(&partitions) } else { Vec::new() };
+                let pack = |range: &Range<usize>| {
+                    if end.sends { end.repack(&group.order, range.clone()) } else { Ok(()) }
+                };
+                let marked =
+                    partitions.iter().try_for_each(pack).and_then(|()| group.mark(&partitions, timeout));
+                // They may change before they are marked again.
+                marked.inspect_err(|_| end.set_done(fresh, false))
             })
         })
     }
@@ -306,6 +344,7 @@ impl Persistent {
     #[pyo3(signature = (*, stream = None, timeout = None))]
     fn start(&self, py: Python<'_>, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<()> {
         let step = self.step(py, &stream)?;
+        self.mark_written(py)?;
         call(py, || start(vec![step], timeout))
     }
 
@@ -393,7 +432,11 @@ impl Persistent {
 
     /// Like ``synchronize``, but return False instead of waiting.
     fn test(&self, py: Python<'_>) -> PyResult<bool> {
-        call(py, || self.is_over())
+        call(py, || self.is_over(None))
+    }
+
+    fn _poll(&self, py: Python<'_>, wakeups: &Wakeups, token: u64) -> PyResult<bool> {
+        call(py, || self.is_over(Some(&wakeups.waker(token))))
     }
 
     /// What a kernel needs to mark or await partitions: a NumPy array to pass as an ``sw_device_handle`` argument.
@@ -421,13 +464,14 @@ impl Persistent {
             drop(end.strided.as_ref().map(|strided| strided.lock().0.take()));
             Ok(())
         })?;
-        let array = self.array.lock().take();
-        drop(array);
+        let references = [&self.array, &self.write_marker].map(|reference| reference.lock().take());
+        drop(references);
         Ok(())
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        package::finish_round(this.py())?.call1((this,))?.call_method0("__await__")
+        let limit = this.get().end.get()?.rank.comm.config().timeout.map(|limit| limit.as_secs_f64());
+        package::finish_round(this.py())?.call1((this, limit))?.call_method0("__await__")
     }
 }
 
@@ -436,11 +480,11 @@ fn several(requests: Object) -> PyResult<Vec<Py<Persistent>>> {
 }
 
 fn ordered(
-    requests: Object,
+    py: Python<'_>,
+    requests: &[Py<Persistent>],
     stream: Option<Named>,
     act: impl FnOnce(Vec<Step<'_>>) -> Result<()> + Send,
 ) -> PyResult<()> {
-    let (py, requests) = (requests.py(), several(requests)?);
     let steps = requests.iter().map(|request| request.get().step(py, &stream)).collect::<PyResult<_>>()?;
     call(py, || act(steps))
 }
@@ -463,14 +507,16 @@ fn on_thread<T: Send>(
 #[pyfunction]
 #[pyo3(signature = (requests, *, stream = None, timeout = None))]
 pub fn start_all(requests: Object, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<()> {
-    ordered(requests, stream, |steps| start(steps, timeout))
+    let (py, requests) = (requests.py(), several(requests)?);
+    requests.iter().try_for_each(|request| request.get().mark_written(py))?;
+    ordered(py, &requests, stream, |steps| start(steps, timeout))
 }
 
 /// Prepare several persistent requests.
 #[pyfunction]
 #[pyo3(signature = (requests, *, stream = None, timeout = None))]
 pub fn prepare_all(requests: Object, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<()> {
-    ordered(requests, stream, |steps| prepare(steps, timeout))
+    ordered(requests.py(), &several(requests)?, stream, |steps| prepare(steps, timeout))
 }
 
 /// Prepare the requests if none of them has to wait, and say whether it has.

@@ -14,7 +14,7 @@ use crate::awaiting::{self, Bell, Wakeups};
 use crate::error::{Error, Result};
 use crate::operand::Operand;
 use crate::package;
-use crate::process::{Owned, call};
+use crate::process::{self, Owned, call};
 use crate::rank::Job;
 use crate::status::Status;
 use crate::stream::{Named, Order};
@@ -53,7 +53,7 @@ struct State {
 /// A transfer that has been started. It can be awaited, under asyncio.
 ///
 /// Dropping one that a stream orders is the same as ``wait``. Dropping a thread's receive withdraws it if it has no
-/// message yet.
+/// message yet, and fills an array that is not contiguous only if all of the message has come.
 #[pyclass(frozen, module = "streamwire")]
 pub struct Request {
     state: Owned<Mutex<State>>,
@@ -132,13 +132,25 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        if let (Some(Pending::Stream(request)), Some(operand)) = (self.pending.take(), self.operand.take()) {
+        let (Some(pending), Some(operand)) = (self.pending.take(), self.operand.take()) else { return };
+        let unpacks = self.receives && operand.is_strided();
+        let finish = || {
+            match pending {
+                // That makes its stream wait, and leaves a failure to the next call.
+                Pending::Stream(request) => drop(request),
+                Pending::Thread(mut request) => {
+                    if request.test()?.is_none() {
+                        return Ok(());
+                    }
+                }
+                Pending::Ordered(_) | Pending::Over(_) => return Ok(()),
+            }
+            operand.finish(&self.job, &self.order, self.receives)
+        };
+        if unpacks || !matches!(self.order, Order::Thread) {
+            process::guard_thread();
             Python::attach(|py| {
-                let finished = py.detach(|| {
-                    // That makes its stream wait, and leaves a failure to the next call.
-                    drop(request);
-                    operand.finish(&self.job, &self.order, self.receives)
-                });
+                let finished = py.detach(finish);
                 finished.unwrap_or_else(|error: Error| PyErr::from(error).write_unraisable(py, None));
             });
         }

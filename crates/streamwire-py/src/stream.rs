@@ -117,6 +117,7 @@ impl Task {
 
     /// An exception fails the stream.
     pub fn run(&self) {
+        process::guard_thread();
         let failure = Python::try_attach(|py| {
             let called = self
                 .call

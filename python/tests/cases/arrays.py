@@ -108,7 +108,8 @@ def a_dropped_array_lives_until_it_has_left_and_no_longer(comm, kit):
             assert_same(kit.get(out), expected)
             continue
         data = take(kit.put(values((LONG, 4))))
-        alive, stream = weakref.ref(data), None if kit.gpu else sw.CpuStream()
+        alive = weakref.ref(data.untyped_storage() if kit.library == "torch" else data)
+        stream = None if kit.gpu else sw.CpuStream()
         # Its stream is held up until the peer has seen the barrier.
         comm.recv(kit.put(np.uint8([0])), 1, 77, stream=stream)
         comm.send(data, 1, stream=stream)
@@ -142,7 +143,7 @@ def raw_and_allocated_memory(comm, kit):
     data, out = kit.put(values(LONG, "uint8", comm.rank)), comm.alloc(LONG, device=kit.gpu)
     pointer = data.data.ptr if kit.gpu else data.ctypes.data
     assert not kit.get(out).any()
-    status = trade(comm, sw.Buffer(pointer, LONG, comm.device), out, "exchange")
+    status = trade(comm, sw.Buffer(pointer, LONG, comm.device, owner=data), out, "exchange")
     assert_same(
         kit.get(out.view("int32", (100, 250))),
         values(LONG, "uint8", 1 - comm.rank).view("i4").reshape(100, 250),
@@ -183,3 +184,36 @@ def tensors_with_flags(comm, kit):
     for wrong in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
         with pytest.raises(TypeError, match="dense"):
             comm.send(wrong, 0)
+
+
+@case("cpu-torch", "gpu-torch")
+def memory_outlives_its_tensors_hold_on_it(comm, kit):
+    out = kit.put(np.zeros(LONG))
+    alive, request = weakref.ref(out.untyped_storage()), comm.irecv(out, 1 - comm.rank)
+    out.data = kit.put(np.zeros(1))
+    gc.collect()
+    assert alive() is not None
+    comm.barrier()
+    comm.send(np.ones(LONG), 1 - comm.rank)
+    assert request.synchronize().nbytes == 8 * LONG
+    eventually(lambda: alive() is None)
+
+
+@case("cpu-torch", "gpu-torch-native")
+def autograd_notices_a_receive(comm, kit):
+    peer, saved, data = 1 - comm.rank, kit.put(np.ones(2)), np.full(2, 5.0)
+    weight, channel = kit.put(np.ones(2)).requires_grad_(), comm.channel(peer)
+    rounds = [comm.send_init(data, peer), comm.recv_init(saved, peer)]
+    writes = [
+        lambda: trade(comm, data, saved, "synchronize"),
+        lambda: (channel.send(data), channel.recv(saved)),
+        lambda: comm.allreduce(saved),
+        lambda: (sw.start_all(rounds), sw.wait_all(rounds)),
+        lambda: ([request.start() for request in rounds], sw.wait_all(rounds)),
+    ]
+    for write in writes:
+        loss = (weight * saved).sum()
+        write()
+        kit.synchronize()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

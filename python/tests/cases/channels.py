@@ -1,20 +1,24 @@
 """Channels."""
 
+import array
 import asyncio
 import collections
+import contextlib
+import ctypes
 import dataclasses
+import mmap
 import pickle
 import pydoc
 import random
-import selectors
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import streamwire as sw
-from harness import BRIEF, LONG, assert_same, case, values
+from harness import BRIEF, LONG, CountingSelector, assert_same, case, values
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -30,6 +34,33 @@ class Unloadable:
         return int, ("not a number",)
 
 
+class Summed:
+    """Reads its array while it is unpickled."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __reduce__(self):
+        return total, (self.inner,)
+
+
+def total(inner):
+    return float(inner.sum())
+
+
+class Interrupting:
+    """Is interrupted the first time that it is unpickled."""
+
+    def __reduce__(self):
+        return interrupt_once, ()
+
+
+def interrupt_once():
+    if vars(interrupt_once).pop("armed", False):
+        raise KeyboardInterrupt
+    return "loaded"
+
+
 @case()
 def both_ends_send_first_and_need_no_shapes(comm, kit):
     channel, kind = comm.channel(1 - comm.rank), pydoc.locate(kit.arrives_as)
@@ -38,7 +69,7 @@ def both_ends_send_first_and_need_no_shapes(comm, kit):
         nested = {"step": step, "parts": [kit.view(kit.put(own), lambda a: a[:, ::2]), (own[0],)]}
         channel.send(kit.put(own), nested, Batch(kit.put(own), "b"))
         whole, meta, batch = channel.recv()
-        assert all(isinstance(array, kind) for array in (whole, meta["parts"][0], batch.inputs))
+        assert all(isinstance(one, kind) for one in (whole, meta["parts"][0], batch.inputs))
         assert (meta["step"], batch.name) == (step, "b")
         assert_same(kit.get(whole), theirs)
         assert_same(kit.get(batch.inputs), theirs)
@@ -77,7 +108,7 @@ def recv_fills_existing_arrays(comm, kit):
 def bad_input_leaves_the_channel_in_step(comm, kit):
     channel, data, frozen = comm.channel(1 - comm.rank), values((2, 3)), np.zeros((2, 3), "float32")
     frozen.flags.writeable = False
-    for item in (threading.Lock(), lambda: 0):
+    for item in (threading.Lock(), (n for n in range(1))):
         with pytest.raises(pickle.PicklingError, match="cannot pickle"):
             channel.send(kit.put(data), [item])
     channel.send(kit.put(data))
@@ -120,6 +151,7 @@ def random_item(dice, depth):
         {1, 2},
         1j,
         Pair(1, [2]),
+        collections.OrderedDict(b=Pair, a=Pair(3, 4)),
         np.float32(2),
     ]
     if depth == 0 or dice.random() < 0.3:
@@ -160,15 +192,15 @@ def unusual_numpy_arrays_keep_their_types(comm, kit):
     plain = [np.ones(3, dtype) for dtype in (record, ">i4", "U3", "S2", "m8[ms]", "longdouble")] + [
         np.zeros(2, "V3")
     ]
-    for array in [
+    for sent in [
         *plain,
         np.array([{}, None]),
         np.ma.array([1, 2], mask=[0, 1]),
         np.asfortranarray(values((3, 2))),
     ]:
-        channel.send(array)
+        channel.send(sent)
         got = channel.recv()
-        assert (type(got), got.dtype, repr(got.tolist())) == (type(array), array.dtype, repr(array.tolist()))
+        assert (type(got), got.dtype, repr(got.tolist())) == (type(sent), sent.dtype, repr(sent.tolist()))
 
 
 @case("cpu-torch", "gpu-torch-native")
@@ -217,14 +249,6 @@ def threads_share_a_channel(comm, kit):
     )
 
 
-class CountingSelector(selectors.DefaultSelector):
-    selects = 0
-
-    def select(self, timeout=None):
-        self.selects += 1
-        return super().select(timeout)
-
-
 @case("cpu-numpy", "gpu-cupy")
 def a_channel_wakes_its_event_loop(comm, kit):
     channel, selector = comm.channel(1 - comm.rank), CountingSelector()
@@ -243,7 +267,7 @@ def a_channel_wakes_its_event_loop(comm, kit):
         comm.barrier()
         selector.selects = 0
         got = await asyncio.gather(*(channel.recv_async() for _ in range(3)))
-        assert sorted(kit.get(array).tolist() for array in got) == sorted(
+        assert sorted(kit.get(one).tolist() for one in got) == sorted(
             values(5, seed=n).tolist() for n in range(3)
         )
         assert selector.selects < 25, "the loop is polling"
@@ -251,3 +275,134 @@ def a_channel_wakes_its_event_loop(comm, kit):
     loop = asyncio.SelectorEventLoop(selector)
     loop.run_until_complete(main())
     loop.close()
+
+
+@case("cpu-numpy")
+def polling_with_no_time_loses_nothing(comm, kit):
+    channel, data = comm.channel(1 - comm.rank), values(2 * LONG)
+    if comm.rank == 0:
+        number = 0
+        while number < 20:
+            with contextlib.suppress(sw.Timeout):
+                channel.send(number, bytes(LONG), data, data[:3], data, timeout=0)
+                number += 1
+        return
+    got = []
+    while len(got) < 20:
+        with contextlib.suppress(sw.Timeout):
+            number, head, *arrays = channel.recv(timeout=0)
+            got.append((number, len(head), (arrays[0] == data).all(), (arrays[2] == data).all()))
+    assert got == [(number, LONG, True, True) for number in range(20)]
+
+
+@case("cpu-numpy", "gpu-cupy")
+def a_receive_is_given_up_while_the_senders_stream_lags(comm, kit):
+    channel, data = comm.channel(1 - comm.rank), values(LONG)
+    if comm.rank == 0:
+        stream, arrays = None if kit.gpu else sw.CpuStream(), [kit.put(data), kit.put(data + 1)]
+        comm.recv(kit.put(np.uint8([0])), 1, stream=stream)
+        channel.send(*arrays, stream=stream)
+        comm.barrier()
+        return comm.barrier()
+    comm.barrier()
+    first, second = np.zeros_like(data), np.zeros_like(data)
+    with pytest.raises(sw.Timeout):
+        channel.recv(first, second, timeout=BRIEF)
+
+    async def main():
+        with pytest.raises(sw.Timeout):
+            await channel.recv_async(first, second, timeout=BRIEF)
+        # The loop has to stay free to let the sender's stream go on.
+        asyncio.get_running_loop().call_later(BRIEF, comm.send, b"g", 0)
+        return await channel.recv_async(None, second)
+
+    new, _ = asyncio.run(main())
+    assert not first.any()
+    assert_same(kit.get(new), data)
+    assert_same(second, data + 1)
+    comm.barrier()
+
+
+@case()
+def an_interrupted_receive_leaves_its_message(comm, kit):
+    channel, data, out = comm.channel(1 - comm.rank), values((LONG, 2)), np.zeros((2, LONG), "float32").T
+    channel.send(data, kit.put(data + 1), Interrupting(), bytes(LONG))
+    channel.send("next")
+    interrupt_once.armed = True
+    with pytest.raises(KeyboardInterrupt):
+        channel.recv(out)
+    out[:] = 0
+    first, second, loaded, _ = channel.recv()
+    assert_same(first, data)
+    assert_same(kit.get(second), data + 1)
+    assert (loaded, channel.recv()) == ("loaded", "next")
+
+
+@case("cpu-numpy")
+def a_refused_message_goes_to_another_thread(comm, kit):
+    channel = comm.channel(comm.rank)
+    with ThreadPoolExecutor(2) as pool:
+        wrong = pool.submit(channel.recv, np.zeros(9), timeout=2)
+        time.sleep(BRIEF)
+        right = pool.submit(channel.recv, timeout=5)
+        time.sleep(BRIEF)
+        channel.send(np.ones(1))
+        assert_same(right.result(), np.ones(1))
+        assert isinstance(wrong.exception(), (ValueError, sw.Timeout))
+
+
+@case("cpu-numpy", "cpu-jax", "gpu-jax", "gpu-cupy")
+def what_reads_its_arrays_waits_for_a_named_stream(comm, kit):
+    channel, stream = comm.channel(1 - comm.rank), sw.CpuStream()
+    for seed, wrap in enumerate([Summed] + [lambda one: one] * (not kit.mutable)):
+        data = values(1001, "float64", seed)
+        channel.send(wrap(kit.put(data)))
+        stream.run(time.sleep, BRIEF)
+        got = channel.recv(stream=stream)
+        assert (got if wrap is Summed else kit.get(got).sum()) == data.sum()
+
+
+@case("cpu-torch")
+def state_dicts_and_named_tuples_are_filled(comm, kit):
+    import torch
+
+    channel, sent, model = comm.channel(1 - comm.rank), torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    torch.nn.init.constant_(sent.weight, 7)
+    channel.send(sent.state_dict(), Pair(torch.ones(2), "right"))
+    state, pair = channel.recv(model.state_dict(), Pair(out := torch.zeros(2), None))
+    assert (type(state), state._metadata) == (collections.OrderedDict, sent.state_dict()._metadata)
+    assert (model.weight.tolist(), out.tolist()) == ([7, 7], [1, 1])
+    assert pair.left is out and pair.right == "right"
+
+
+@case("cpu-numpy")
+def the_buffer_protocol_travels_as_arrays(comm, kit):
+    channel, mapped = comm.channel(1 - comm.rank), mmap.mmap(-1, 2)
+    mapped.write(b"ab")
+    channel.send(array.array("f", [1]), (ctypes.c_short * 2)(1, 2), mapped, Batch(array.array("b", [3]), ""))
+    *arrays, batch = channel.recv()
+    for got, expected in zip(arrays, [np.float32([1]), np.int16([1, 2]), np.uint8([97, 98])], strict=True):
+        assert_same(got, expected)
+    assert batch.inputs == array.array("b", [3])
+    channel.send(array.array("f", [1]), bytearray(b"ab"))
+    channel.recv(floats := array.array("f", [0]), text := bytearray(2))
+    assert (floats.tolist(), text) == ([1], b"ab")
+
+
+@case("cpu-jax")
+def jax_arrays_that_it_does_not_export_are_pickled(comm, kit):
+    import jax
+
+    channel = comm.channel(1 - comm.rank)
+    channel.send(jax.numpy.arange(3).astype("int4"), jax.random.key(7))
+    narrow, key = channel.recv()
+    assert isinstance(narrow, jax.Array) and (narrow.dtype.name, narrow.tolist()) == ("int4", [0, 1, 2])
+    assert key == jax.random.key(7)
+
+
+@case("gpu-cupy", "gpu-numba")
+def a_new_thread_receives_on_the_ranks_gpu(comm, kit):
+    channel, data = comm.channel(1 - comm.rank), values(LONG)
+    channel.send(kit.put(data))
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(kit.get(pool.submit(channel.recv).result()), data)

@@ -163,3 +163,13 @@ def requests_are_awaited(comm, kit):
     asyncio.run(main())
     for tag, out in enumerate(outs):
         assert_same(kit.get(out), values(LONG, seed=tag))
+
+
+@case("cpu-numpy")
+def a_dropped_receive_that_is_over_fills_its_view(comm, kit):
+    out = np.zeros((4, 2))
+    request = comm.irecv(out[:, 1], 1 - comm.rank)
+    comm.send(np.ones(4), 1 - comm.rank)
+    comm.barrier()
+    del request
+    assert out.tolist() == [[0, 1]] * 4

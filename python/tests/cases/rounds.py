@@ -1,13 +1,14 @@
 """Persistent and partitioned requests, and collectives."""
 
 import asyncio
+import time
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import streamwire as sw
-from harness import LONG, assert_same, case, values
+from harness import BRIEF, LONG, CountingSelector, assert_same, case, values
 
 WRITABLE = ("cpu-numpy", "cpu-torch", "gpu-cupy", "gpu-torch")
 
@@ -112,3 +113,59 @@ def a_wrong_collective_fails_every_rank(comm, kit):
     alone = comm.split(comm.rank)
     assert (alone.rank, alone.size, comm.split(None)) == (0, 1, None)
     assert comm.split(0, -comm.rank).rank == 1 - comm.rank
+
+
+@case("cpu-numpy", "gpu-cupy")
+def awaits_of_rounds_take_no_threads_and_can_be_cancelled(comm, kit):
+    arrays = [kit.put(np.full(LONG, 1 - comm.rank, "int8")) for _ in range(40)]
+    make, selector = comm.recv_init if comm.rank else comm.send_init, CountingSelector()
+    requests = [make(one, 1 - comm.rank, tag) for tag, one in enumerate(arrays)]
+    if comm.rank == 0:
+        for some in (requests[-1:], requests[:-1]):
+            comm.barrier()
+            time.sleep(0.3)
+            sw.start_all(some)
+            sw.wait_all(some)
+        return
+
+    async def tag_of(request):
+        return (await request).tag
+
+    async def main():
+        sw.start_all(requests)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(tag_of(requests[0]), BRIEF)
+        tasks = [asyncio.create_task(tag_of(request)) for request in requests[:1] + requests]
+        comm.barrier()
+        selector.selects = 0
+        assert await tasks[-1] == 39 and not tasks[0].done()
+        assert kit.gpu or selector.selects < 25, "the loop is polling"
+        comm.barrier()
+        assert await asyncio.gather(*tasks) == [0, *range(40)]
+
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.run_until_complete(main())
+    loop.close()
+    assert all(kit.get(one).all() for one in arrays)
+
+
+@case("cpu-numpy", "gpu-cupy")
+def refused_calls_leave_a_view_as_it_was(comm, kit):
+    data, out = kit.put(np.zeros((4, 2))), kit.put(np.zeros((4, 2)))
+    send, recv = (
+        comm.send_init(data[:, 0], 1 - comm.rank, 0, 2),
+        comm.recv_init(out[:, 0], 1 - comm.rank, 0, 2),
+    )
+    out += 1
+    send.start()
+    with pytest.raises(ValueError, match="active"):
+        sw.start_all([recv, send])
+    recv.wait()
+    assert kit.get(out).all()
+    with pytest.raises(ValueError, match="partition 5"):
+        send.pready_list([0, 5])
+    data += 3
+    recv.start()
+    send.pready_list([0, 1])
+    sw.wait_all([send, recv])
+    assert kit.get(out).tolist() == [[3, 1]] * 4
