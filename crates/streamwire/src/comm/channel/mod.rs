@@ -24,7 +24,7 @@ pub use self::parcel::Parcel;
 use super::{Comm, receiving, sending};
 use crate::address::Status;
 use crate::buffer::argument::{Argument, SendBuf};
-use crate::endpoint::Call;
+use crate::endpoint::{Call, Ticket};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::{Numbering, Traffic};
 use crate::interrupt;
@@ -154,8 +154,11 @@ impl Channel {
 
     fn send_part<'a>(&self, call: Call<'a>, data: SendBuf<'a>, tag: u32) -> Result<()> {
         if !matches!(data.0, Argument::Borrowed { len: ..=INLINE_LIMIT, .. }) && call.stream.is_none() {
-            // Only the wait for room can be given up: after that the part is announced.
+            // The part is announced once it has room, and giving it up then would fail it at the receiver.
             let ticket = self.comm.start_one(call, sending(data, self.peer, tag))?;
+            if let Ticket::Pending(handle) = &ticket {
+                handle.set_deadline(self.lasting(None).deadline);
+            }
             return undisturbed(|| ticket.conclude(None));
         }
         self.comm.send_as(call, sending(data, self.peer, tag))
