@@ -65,6 +65,9 @@ typedef struct sw_device_handle {
 // One rank's access to its job, or to a part of it.
 typedef struct sw_comm_t sw_comm_t;
 
+// A port at which peers connect.
+typedef struct sw_listener_t sw_listener_t;
+
 // One end of a transfer that is matched once and then runs in rounds, each from a start to a wait. It lasts until
 // sw_persistent_free. Any number of threads may use it at once, except to free it or set its timeout, and one round
 // may mix threads and streams. A failure, a timeout included, is final at both ends.
@@ -296,18 +299,57 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-// Joins the job that `streamwire run` started, and returns once every rank has. Without a launcher, the process is
-// rank 0 of 1. `settings` is NULL, or a list such as "device=none,timeout=30" that overrides the environment.
+// Joins the job that `streamwire run`, Open MPI's mpirun, srun or torchrun started, and returns once every rank has.
+// Without a launcher, the process is rank 0 of 1. `settings` is NULL, or a list such as "device=none,timeout=30" that
+// overrides the environment.
 sw_result_t sw_init(const char *settings, sw_comm_t **comm);
 
-// Makes a communicator of `size` ranks on this host that can already talk. Every rank calls it, and it calls
-// `allgather` a few times on the calling thread. A failure on one rank fails it on all, unless it is `allgather`
-// that fails. For MPI, see streamwire_mpi.h.
+// Makes a communicator of `size` ranks that can already talk, on one host or several. Every rank calls it, and it
+// calls `allgather` a few times on the calling thread. That carries the job's key, so strangers must not be able to
+// read it. A failure on one rank fails the call on all, unless it is `allgather` that fails. For MPI, see
+// streamwire_mpi.h.
 sw_result_t sw_join(const char *settings, int rank, int size, sw_allgather_fn allgather, void *data, sw_comm_t **comm);
 
 // Runs `body` as each of `ranks` threads of this process, and closes their communicators. Returns the first result
 // that is not SW_OK, with that thread's message.
 sw_result_t sw_threads(const char *settings, int ranks, sw_rank_fn body, void *data);
+
+// Listens at `address`, which is "HOST:PORT", for programs that call sw_connect with the same secret. With port 0,
+// the system chooses one. `settings` is as for sw_init, and applies to every connection.
+//
+// The secret is 1 to 4096 bytes. NULL and 0 mean STREAMWIRE_SECRET, or else the one in ~/.streamwire/secret.
+sw_result_t sw_listen(const char *settings,
+                      const char *address,
+                      const void *secret,
+                      size_t secret_nbytes,
+                      sw_listener_t **listener);
+
+// The "HOST:PORT" that it is bound to, or NULL if `listener` is. The text lasts as long as the listener.
+const char *sw_listener_address(const sw_listener_t *listener);
+
+// The port that it is bound to, or -1 if `listener` is NULL.
+int sw_listener_port(const sw_listener_t *listener);
+
+// Waits `seconds`, or SW_FOREVER, for the next peer, and makes a communicator in which this end is rank 0 and the
+// peer rank 1. A caller that lacks the secret, or that fails or stalls while joining, is dropped, and the wait goes
+// on. With device=auto, the GPU is that of the thread's current CUDA context, or else the first.
+sw_result_t sw_accept(const sw_listener_t *listener, double seconds, sw_comm_t **comm);
+
+// Frees the port, and ends other threads' calls of sw_accept with SW_ERROR_CLOSED. The connections go on, and the
+// handle still has to be freed.
+sw_result_t sw_listener_close(const sw_listener_t *listener);
+
+// Closes a listener that no thread is using, and gives up its handle, which may be NULL.
+sw_result_t sw_listener_free(sw_listener_t *listener);
+
+// Makes a communicator in which this end is rank 1, and rank 0 is the program that listens at `address`. It waits for
+// that to exist and to accept, for at most the setting init_timeout. The secret is as for sw_listen, and the GPU as
+// for sw_accept.
+sw_result_t sw_connect(const char *settings,
+                       const char *address,
+                       const void *secret,
+                       size_t secret_nbytes,
+                       sw_comm_t **comm);
 
 // This rank's number, or -1 if `comm` is NULL.
 int sw_rank(const sw_comm_t *comm);

@@ -14,7 +14,7 @@ static inline int sw_mpi_allgather(const void *mine, void *all, size_t nbytes, v
   return MPI_Allgather(mine, (int)nbytes, MPI_BYTE, all, (int)nbytes, MPI_BYTE, *(MPI_Comm *)data);
 }
 
-// Makes a communicator with the ranks of the intracommunicator `mpi`, which must be on one host. `settings` is as for
+// Makes a communicator with the ranks of the intracommunicator `mpi`, on one host or several. `settings` is as for
 // sw_init.
 //
 // It is collective, and a failure on one rank fails it on all. MPI is not used once it has returned, so `mpi` may be

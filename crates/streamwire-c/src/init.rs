@@ -21,7 +21,7 @@ pub type sw_allgather_fn = Option<
 
 /// # Safety
 /// The C contract.
-unsafe fn configure(settings: *const c_char) -> streamwire::Result<Config> {
+pub(crate) unsafe fn configure(settings: *const c_char) -> streamwire::Result<Config> {
     // SAFETY: the caller vouches for the string.
     let (settings, mut config) = (unsafe { text::read(settings) }.unwrap_or_default(), Config::from_env()?);
     for setting in settings.split(',').filter(|setting| !setting.trim().is_empty()) {
@@ -31,8 +31,9 @@ unsafe fn configure(settings: *const c_char) -> streamwire::Result<Config> {
     Ok(config)
 }
 
-/// Joins the job that `streamwire run` started, and returns once every rank has. Without a launcher, the process is
-/// rank 0 of 1. `settings` is NULL, or a list such as "device=none,timeout=30" that overrides the environment.
+/// Joins the job that `streamwire run`, Open MPI's mpirun, srun or torchrun started, and returns once every rank has.
+/// Without a launcher, the process is rank 0 of 1. `settings` is NULL, or a list such as "device=none,timeout=30" that
+/// overrides the environment.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_init(
     settings: *const c_char,
@@ -46,9 +47,10 @@ pub unsafe extern "C" fn sw_init(
     })
 }
 
-/// Makes a communicator of `size` ranks on this host that can already talk. Every rank calls it, and it calls
-/// `allgather` a few times on the calling thread. A failure on one rank fails it on all, unless it is `allgather`
-/// that fails. For MPI, see streamwire_mpi.h.
+/// Makes a communicator of `size` ranks that can already talk, on one host or several. Every rank calls it, and it
+/// calls `allgather` a few times on the calling thread. That carries the job's key, so strangers must not be able to
+/// read it. A failure on one rank fails the call on all, unless it is `allgather` that fails. For MPI, see
+/// streamwire_mpi.h.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_join(
     settings: *const c_char,

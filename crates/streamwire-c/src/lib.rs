@@ -14,6 +14,7 @@
 
 // The header declares functions in this order.
 mod init;
+mod listen;
 
 mod comm;
 mod error;

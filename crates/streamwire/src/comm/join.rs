@@ -12,6 +12,7 @@ use crate::error::{Attempt, Result};
 ///
 /// Every rank calls it. It calls `allgather(mine, all)` a few times, with `mine` equally long on every rank, and
 /// that must fill `all` with each rank's bytes in rank order. It is not kept, and `init_timeout` does not limit it.
+/// The ranks may be on several hosts. It carries the job's key, so strangers must not be able to read it.
 ///
 /// A failure on one rank fails the call on all, unless it is `allgather` that fails. With `device=auto`, a thread
 /// that has a current CUDA context keeps that GPU.
