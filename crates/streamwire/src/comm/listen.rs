@@ -121,16 +121,17 @@ impl Listener {
         self.address
     }
 
-    /// Waits for the next peer, and returns a communicator in which this end is rank 0 and the peer rank 1.
+    /// Waits for the next peer, and returns a communicator in which this end is rank 0 and the peer rank 1. The
+    /// `timeout` setting limits the wait.
     ///
     /// A caller that lacks the secret, or that fails or stalls while joining, is dropped, and the wait goes on. With
     /// `device=auto`, the GPU is that of the thread's current CUDA context, or else the first.
     pub fn accept(&self) -> Result<Comm> {
-        self.accept_timeout(Duration::MAX)
+        self.accept_timeout(self.config.timeout.unwrap_or(Duration::MAX))
     }
 
-    /// Like [`Self::accept`], but gives up after `timeout`, and says why the last caller was dropped. A peer that has
-    /// begun to join by then may finish.
+    /// Like [`Self::accept`], with this timeout. A peer that has begun to join by then may finish, and the error
+    /// says why the last caller was dropped.
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Comm> {
         let deadline = deadline_after(Some(timeout));
         let config = with_gpu_chosen(&self.config)?;
