@@ -16,11 +16,13 @@ from ._buffer import Buffer
 from ._constants import ANY, NULL
 from ._errors import Aborted, Closed, Error, Limit, Mismatch, PeerLost, RankFailed, Timeout, Truncated
 from ._join import init, join
+from ._listen import connect, listen
 from ._native import VERSION as __version__
 from ._native import (
     Channel,
     Comm,
     CpuStream,
+    Listener,
     Paths,
     Persistent,
     Request,
@@ -46,6 +48,7 @@ __all__ = [
     "CpuStream",
     "Error",
     "Limit",
+    "Listener",
     "Mismatch",
     "Paths",
     "PeerLost",
@@ -56,9 +59,11 @@ __all__ = [
     "Timeout",
     "Truncated",
     "__version__",
+    "connect",
     "get_include",
     "init",
     "join",
+    "listen",
     "match",
     "prepare_all",
     "spawn",

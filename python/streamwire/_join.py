@@ -28,7 +28,7 @@ def join(
     device: object = None,
     **settings: Setting,
 ) -> _native.Comm:
-    """Like ``init``, for ranks on one host that something else has started.
+    """Like ``init``, for ranks that something else has started.
 
     ``allgather`` takes this rank's bytes and returns those of every rank, as mpi4py's ``comm.allgather``
     does. The default device is the thread's current one, if it has used one.

@@ -41,7 +41,7 @@ def test_the_ring_on_a_gpu():
 
 def programs():
     """A block that imports the package is a whole program, and runs on two ranks unless it starts its own."""
-    for page in ("README.md", "docs/python.md", "docs/python-tutorial.md"):
+    for page in ("README.md", "docs/python.md", "docs/python-tutorial.md", "docs/connections.md"):
         blocks = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
         for index, block in enumerate(blocks):
             needs_gpu = "import cupy" in block

@@ -14,7 +14,7 @@ use crate::error::{Error, invalid};
 use crate::process::{self, call};
 use crate::rank::Job;
 
-fn configure(settings: &[(String, String)]) -> streamwire::Result<Config> {
+pub fn configure(settings: &[(String, String)]) -> streamwire::Result<Config> {
     let mut config = Config::from_env()?;
     settings.iter().try_for_each(|(name, value)| config.set(name, value)).map(|()| config)
 }

@@ -13,6 +13,7 @@ mod error;
 mod keep;
 mod launch;
 mod layout;
+mod listen;
 mod memory;
 mod message;
 mod operand;
@@ -38,6 +39,8 @@ mod _native {
     use crate::dlpack::{make_capsule, read_capsule};
     #[pymodule_export]
     use crate::launch::{command, init, join, run_job};
+    #[pymodule_export]
+    use crate::listen::{Listener, connect, listen};
     #[pymodule_export]
     use crate::memory::{Allocation, Allocator, is_on_gpu};
     #[pymodule_export]

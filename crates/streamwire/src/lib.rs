@@ -86,4 +86,5 @@ pub use streamwire_proto::partition::MAX_PARTITIONS;
 #[doc = include_str!("../../../docs/persistent.md")]
 #[doc = include_str!("../../../docs/graphs.md")]
 #[doc = include_str!("../../../docs/collectives.md")]
+#[doc = include_str!("../../../docs/connections.md")]
 struct Manual;
