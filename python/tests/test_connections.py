@@ -63,7 +63,7 @@ def test_threads_meet_whether_the_secret_is_text_or_bytes(listener):
         assert_same(peer.channel(0).recv(), np.arange(3))
 
 
-@pytest.mark.parametrize("host", ["elm"])
+@pytest.mark.parametrize("host", ["elm", "oak"])
 def test_a_peer_with_the_default_secret_is_killed_and_another_joins(host):
     with sw.listen("127.0.0.1:0", host="elm") as listener:
         for seed in range(2):

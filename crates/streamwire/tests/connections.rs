@@ -59,7 +59,7 @@ fn many_connections_leave_nothing_behind() {
     // SAFETY: the harness's thread only waits, and there is no other yet.
     unsafe { env::set_var("TMPDIR", folder.path()) };
     let listener = listen_with(&on_host("elm"), "127.0.0.1:0", KEY).unwrap();
-    for config in ["elm"].map(on_host) {
+    for config in ["elm", "oak"].map(on_host) {
         serve_three(&listener, &config);
         let before = holdings();
         (0..15).for_each(|_| serve_three(&listener, &config));

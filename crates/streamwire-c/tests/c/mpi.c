@@ -30,6 +30,15 @@ static void failures_reach_every_rank(int rank) {
   EXPECT(!comm);
 }
 
+// Ranks 0 and 1 are on one host, and 2 and 3 on another.
+static void spans_hosts(int rank) {
+  sw_comm_t *comm;
+  OK(sw_init_mpi(MPI_COMM_WORLD, rank < 2 ? SETTINGS ",host=elm" : SETTINGS ",host=oak", &comm));
+  EXPECT(sw_local_rank(comm) == rank % 2);
+  agrees_with(MPI_COMM_WORLD, comm, rank);
+  OK(sw_close(comm));
+}
+
 int main(int argc, char **argv) {
   int rank;
   sw_comm_t *comms[3];
@@ -44,6 +53,7 @@ int main(int argc, char **argv) {
   INVALID(sw_init_mpi(MPI_COMM_NULL, SETTINGS, comms), "intracommunicator");
   MPI_Comm_free(&bridge);
   failures_reach_every_rank(rank);
+  spans_hosts(rank);
 
   for (int i = 0; i < 3; i++) OK(sw_init_mpi(mpis[i], SETTINGS, &comms[i]));
   for (int i = 0; i < 3; i++) agrees_with(mpis[i], comms[i], rank);
