@@ -8,9 +8,18 @@ use streamwire::launch::{Job, MAX_RANKS};
 
 #[derive(Args)]
 pub struct Run {
-    /// The number of ranks, from 1 to 1024
+    /// The number of ranks on this node, from 1 to 1024
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
     ranks: u16,
+    /// The number of nodes, each of which runs this command
+    #[arg(long, value_name = "N", requires_all = ["node_rank", "rendezvous"])]
+    nodes: Option<usize>,
+    /// This node's number, from 0
+    #[arg(long, value_name = "I", requires = "nodes")]
+    node_rank: Option<usize>,
+    /// Where node 0 listens for the others
+    #[arg(long, value_name = "HOST:PORT", requires = "nodes")]
+    rendezvous: Option<String>,
     /// Run a private MPS daemon, so that ranks which share a GPU run at the same time
     #[arg(long)]
     mps: bool,
@@ -24,11 +33,14 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> u8 {
-        let job = Job::new(&self.command[0], self.ranks.into())
+        let mut job = Job::new(&self.command[0], self.ranks.into())
             .args(&self.command[1..])
             .mps(self.mps)
             .keep_going(self.keep_going)
             .forward_signals(true);
+        if let (Some(nodes), Some(node), Some(rendezvous)) = (self.nodes, self.node_rank, self.rendezvous) {
+            job = job.nodes(nodes, node, rendezvous);
+        }
         match job.run() {
             Ok(outcome) => outcome.exit_code(),
             Err(error) => {

@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use streamwire::launch::{Job, MAX_RANKS, Member};
+use streamwire::launch::{Job, MAX_RANKS, is_rank};
 use streamwire::{Comm, Config, Device, Engine, Memory};
 
 use super::Benchmark;
@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Options {
-    /// The number of ranks [default: 2, 1 for host-task, or those of `streamwire run`]
+    /// The number of ranks [default: 2, 1 for host-task, or those of the launcher's job]
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
     ranks: Option<u16>,
     /// Where the data lives [default: cuda if there is a GPU, else host]
@@ -47,17 +47,15 @@ pub(super) fn execute<B: Benchmark>(benchmark: &B, options: &Options) -> Result<
     if env::var("STREAMWIRE_TIMEOUT").unwrap_or_default().trim().is_empty() {
         config.timeout = Some(TIMEOUT + benchmark.backlog());
     }
-    let report = if let Some(member) = Member::from_env()? {
+    let report = if is_rank()? {
         let launched_here = env::var_os(LAUNCHED).is_some();
         if !launched_here && (options.mps || options.threads) {
-            return Err(
-                "--mps and --threads do not apply inside a job: `streamwire run` starts the ranks".into()
-            );
-        }
-        if let Some(ranks) = options.ranks.filter(|&ranks| usize::from(ranks) != member.size()) {
-            return Err(format!("-n is {ranks}, but the job has {} ranks", member.size()).into());
+            return Err("--mps and --threads do not apply inside a job: its launcher starts the ranks".into());
         }
         let comm = streamwire::init_with(&config)?;
+        if let Some(ranks) = options.ranks.filter(|&ranks| usize::from(ranks) != comm.size()) {
+            return Err(format!("-n is {ranks}, but the job has {} ranks", comm.size()).into());
+        }
         let report = as_rank(benchmark, options, &comm)?;
         comm.close()?;
         report

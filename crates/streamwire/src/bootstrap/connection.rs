@@ -1,7 +1,7 @@
 //! A socket that carries authenticated messages. It serves a poll loop as well as a thread that waits.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -131,9 +131,9 @@ impl Connection {
         }
     }
 
-    /// Moves the connection to a duplicate of its socket, as after a fork, which blanks the original.
-    pub fn move_to(&mut self, duplicate: OwnedFd) {
-        self.socket = duplicate.into();
+    /// Lets a forked child keep the socket.
+    pub fn bequeath(&self) -> RawFd {
+        self.socket.bequeath()
     }
 }
 

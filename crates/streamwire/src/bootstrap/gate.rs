@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -58,27 +58,8 @@ impl Gate {
         net::getsockname(&self.listener).and_then(SocketAddr::try_from).to("get the listener's address")
     }
 
-    /// Waits for the next caller that proves the secret. Callers are served only during this call.
-    pub fn accept(&mut self, deadline: Option<Instant>) -> Result<Connection> {
-        loop {
-            if let Some(connection) = self.try_accept() {
-                return Ok(connection);
-            }
-            match wait(self.interests(), deadline) {
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    let trouble = self.trouble().map(|trouble| format!("; {trouble}")).unwrap_or_default();
-                    return Err(Error::new(
-                        ErrorKind::Timeout,
-                        format_args!("nobody connected in time{trouble}"),
-                    ));
-                }
-                waited => waited.to("wait for a connection")?,
-            }
-        }
-    }
-
-    /// Does what needs no waiting. Call it until it gives `None`, and again when one of the
-    /// [`interests`](Self::interests) is ready or at [`next_call`](Self::next_call).
+    /// Gives a caller that has proved the secret, without waiting. Call it until it gives `None`, and again
+    /// when one of the [`interests`](Self::interests) is ready or at [`next_call`](Self::next_call).
     pub fn try_accept(&mut self) -> Option<Connection> {
         let now = Instant::now();
         self.take_callers(now);
@@ -115,6 +96,12 @@ impl Gate {
             let (peer, fault) = self.refused.as_ref()?;
             Some(format!("a caller from {peer} was turned away, because {fault}"))
         })
+    }
+
+    /// Lets a forked child keep the listener. Callers that are not through have to dial again.
+    pub fn bequeath(&mut self) -> RawFd {
+        self.unproven.clear();
+        self.listener.bequeath()
     }
 
     fn closed_until(&self) -> Option<Instant> {
@@ -316,6 +303,17 @@ mod tests {
         Ok((gate, address))
     }
 
+    impl Gate {
+        pub fn accept(&mut self, deadline: Option<Instant>) -> Option<Connection> {
+            loop {
+                if let Some(connection) = self.try_accept() {
+                    return Some(connection);
+                }
+                wait(self.interests(), deadline).ok()?;
+            }
+        }
+    }
+
     fn echo_through(gate: &mut Gate, address: &str) {
         let message = vec![7; MAX_MESSAGE];
         thread::scope(|scope| {
@@ -362,10 +360,9 @@ mod tests {
         let (mut gate, address) = open("127.0.0.1").unwrap();
         let dialer = thread::spawn(move || dial(&address, &secret("wrong"), "test", None).err().unwrap());
         while !dialer.is_finished() {
-            assert!(gate.accept(within(10)).is_err());
+            assert!(gate.accept(within(10)).is_none());
         }
-        for error in [dialer.join().unwrap(), gate.accept(within(0)).err().unwrap()] {
-            let text = error.to_string();
+        for text in [dialer.join().unwrap().to_string(), gate.trouble().unwrap()] {
             assert!(text.contains("127.0.0.1:") && text.contains("has a different secret"), "{text}");
         }
     }

@@ -29,13 +29,6 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// With the process that it belongs to.
 static CLIENT: OnceLock<(u32, Result<Mutex<Client>>)> = OnceLock::new();
 
-/// Whether a PMIx server has started this process.
-pub(crate) fn is_launcher() -> bool {
-    ["PMIX_NAMESPACE", "PMIX_RANK"]
-        .iter()
-        .all(|name| env::var_os(name).is_some_and(|value| !value.is_empty()))
-}
-
 /// Joins the job. Only its ranks can read what PMIx carries, so it needs no secret.
 ///
 /// PMIx stays connected until the process exits, because Open MPI 4 cannot start after it has been finalised. Open MPI

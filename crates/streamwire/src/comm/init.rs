@@ -7,14 +7,16 @@ use std::thread;
 
 use super::Comm;
 use super::assemble::{Seat, assemble, in_this_process};
-use crate::bootstrap::pmix;
+use crate::bootstrap::launcher::Launcher;
+use crate::bootstrap::{pmix, star};
 use crate::config::Config;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::launch::{MAX_RANKS, Member};
 use crate::link::single_copy;
 
-/// Joins the job that `streamwire run` started, with the settings of the environment. Without a launcher, the
-/// process is rank 0 of 1.
+/// Joins the job that this process is a rank of, with the settings of the environment. The launcher may be
+/// `streamwire run`, torchrun, srun, or one with PMIx. Under another that is known, this fails, and
+/// [`join`](crate::join) serves. Without a launcher, the process is rank 0 of 1.
 ///
 /// It returns once every rank has called it.
 pub fn init() -> Result<Comm> {
@@ -23,13 +25,23 @@ pub fn init() -> Result<Comm> {
 
 /// Like [`init`], with these settings.
 pub fn init_with(config: &Config) -> Result<Comm> {
-    let Some(mut member) = Member::from_env().map_err(launcher_error)? else {
-        if pmix::is_launcher() {
-            return pmix::join(config);
+    if let Some(member) = Member::from_env().map_err(launcher_error)? {
+        return under_keeper(config, member);
+    }
+    match Launcher::find()? {
+        Launcher::None => Ok(in_this_process(1, config)?.remove(0)),
+        Launcher::Pmix => pmix::join(config),
+        Launcher::Plain(invitation) => {
+            let (seat, gather) = star::enter(invitation, config.init_timeout)?;
+            assemble(Ok(config.clone()), seat, gather)
         }
-        return Ok(in_this_process(1, config)?.remove(0));
-    };
-    let seat = Seat { folder: Some(member.directory().into()), ..Seat::new(member.rank(), member.size()) };
+    }
+}
+
+fn under_keeper(config: &Config, mut member: Member) -> Result<Comm> {
+    let secret = member.secret(config.init_timeout).map_err(launcher_error)?;
+    let seat =
+        Seat { secret, folder: Some(member.directory().into()), ..Seat::new(member.rank(), member.size()) };
     let gather = |mine: &str| {
         let all = member.allgather(mine, config.init_timeout).map_err(launcher_error)?;
         member.launcher_pid().inspect(|&launcher| single_copy::admit_descendants_of(launcher));

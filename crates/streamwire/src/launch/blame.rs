@@ -4,6 +4,7 @@
 //! the kernel is still freeing its GPU context. So ranks are ordered by the first sign that they
 //! were leaving, and the verdict waits for those that had shown one when a failure was first seen.
 
+use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -57,6 +58,16 @@ impl Blame {
     pub(super) fn ended(&mut self, rank: usize, status: ExitStatus, now: Instant) {
         self.exiting(rank, now);
         self.records[rank].status = Some(status);
+    }
+
+    /// No more will be heard of these ranks, so those that have not ended cannot be blamed.
+    pub(super) fn give_up_on(&mut self, ranks: Range<usize>) {
+        for rank in ranks {
+            if self.records[rank].status.is_none() {
+                self.records[rank] = Record::default();
+                self.suspects.retain(|&suspect| suspect != rank);
+            }
+        }
     }
 
     /// Fixes the suspects. Call it once, when the first failure has been recorded.

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mps::Mps;
 use super::processes::{self, Scope};
+use super::roster::Roster;
 use super::signals::{self, Blocked, Forwarding};
 use super::stop::{DRAIN_LIMIT, wait_until};
 use super::supervisor::{Launcher, Supervisor};
@@ -44,7 +45,7 @@ const KINDS: [ErrorKind; 6] = [
 #[derive(Serialize, Deserialize)]
 enum Report {
     Directory(OsString),
-    Ended { statuses: Vec<i32>, first_failure: Option<usize>, timed_out: bool, exit_code: u8 },
+    Ended { statuses: Vec<i32>, first_failure: Option<(usize, i32)>, timed_out: bool, exit_code: u8 },
     Error { kind: usize, message: String },
 }
 
@@ -53,7 +54,7 @@ impl Report {
         match result {
             Ok(Outcome { statuses, first_failure, timed_out, exit_code }) => Self::Ended {
                 statuses: statuses.into_iter().map(ExitStatus::into_raw).collect(),
-                first_failure: first_failure.map(|(rank, _)| rank),
+                first_failure: first_failure.map(|(rank, status)| (rank, status.into_raw())),
                 timed_out,
                 exit_code,
             },
@@ -72,10 +73,10 @@ impl Report {
     }
 }
 
-pub(super) fn run(job: &Job) -> io::Result<Outcome> {
+pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
     let (socket, keeper_socket) = UnixStream::pair()?;
     let _forwarding = job.forward_signals.then(|| Forwarding::start(socket.as_fd())).transpose()?;
-    let keeper = fork(job, keeper_socket)?;
+    let keeper = fork(job, roster, keeper_socket)?;
 
     let mut directory = None;
     let (mut reports, mut stopping) = (BufReader::new(&socket), false);
@@ -89,7 +90,7 @@ pub(super) fn run(job: &Job) -> io::Result<Outcome> {
             Some(Report::Directory(path)) => directory = Some(PathBuf::from(path)),
             Some(Report::Ended { statuses, first_failure, timed_out, exit_code }) => {
                 let statuses: Vec<_> = statuses.into_iter().map(ExitStatus::from_raw).collect();
-                let first_failure = first_failure.map(|rank| (rank, statuses[rank]));
+                let first_failure = first_failure.map(|(rank, status)| (rank, ExitStatus::from_raw(status)));
                 break Ok(Outcome { statuses, first_failure, timed_out, exit_code });
             }
             Some(Report::Error { kind, message }) => break Err(io::Error::new(KINDS[kind], message)),
@@ -106,7 +107,8 @@ pub(super) fn run(job: &Job) -> io::Result<Outcome> {
     result
 }
 
-fn fork(job: &Job, socket: UnixStream) -> io::Result<Pid> {
+fn fork(job: &Job, mut roster: Roster, socket: UnixStream) -> io::Result<Pid> {
+    let links = roster.bequeath();
     let launcher = process::getpid();
     // The keeper never unblocks them: it takes orders from the launcher alone.
     let _blocked = Blocked::all();
@@ -117,26 +119,33 @@ fn fork(job: &Job, socket: UnixStream) -> io::Result<Pid> {
         return Err(context(io::Error::last_os_error(), "cannot fork the job's keeper process"));
     }
     Pid::from_raw(pid).ok_or_else(|| {
-        let kept = catch_unwind(AssertUnwindSafe(|| keep(job, launcher, socket)));
+        let kept = catch_unwind(AssertUnwindSafe(|| keep(job, roster, links, launcher, socket)));
         // SAFETY: `_exit` runs none of the calling program's exit handlers.
         unsafe { libc::_exit(i32::from(!matches!(kept, Ok(Ok(()))))) }
     })
 }
 
 /// The keeper's whole life.
-fn keep(job: &Job, launcher: Pid, inherited: UnixStream) -> io::Result<()> {
+fn keep(
+    job: &Job,
+    roster: Roster,
+    mut kept: Vec<RawFd>,
+    launcher: Pid,
+    inherited: UnixStream,
+) -> io::Result<()> {
     // A clone is never descriptor 0, 1 or 2, as the original is if the launcher has closed those.
     let socket = inherited.try_clone()?;
     drop(inherited);
-    let result = detach(socket.as_raw_fd()).and_then(|()| directory::create()).and_then(|directory| {
+    kept.push(socket.as_raw_fd());
+    let result = detach(&kept).and_then(|()| directory::create()).and_then(|directory| {
         Report::Directory(directory.path().into()).send(&socket);
-        Supervisor::run(job, directory, Launcher { pid: launcher, socket: &socket })
+        Supervisor::run(job, roster, directory, Launcher { pid: launcher, socket: &socket })
     });
     Report::of(result).send(&socket);
     Ok(())
 }
 
-fn detach(socket: RawFd) -> io::Result<()> {
+fn detach(kept: &[RawFd]) -> io::Result<()> {
     // In a new session the terminal's signals reach the job only through the launcher, and so only
     // once. Rank 0 can still read that terminal, since job control no longer applies to it.
     process::setsid()?;
@@ -151,7 +160,7 @@ fn detach(socket: RawFd) -> io::Result<()> {
         fs::read_dir("/proc/self/fd").map_err(|error| context(error, "cannot read /proc/self/fd"))?;
     let open: Vec<RawFd> =
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|&fd| fd != socket) {
+    for fd in open.into_iter().filter(|fd| !kept.contains(fd)) {
         // SAFETY: Their owners belong to the calling program, which never runs again in this process.
         unsafe {
             if libc::fcntl(fd, libc::F_GETFD) == libc::FD_CLOEXEC {

@@ -14,8 +14,9 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::socket_peercred;
 
+use super::context;
 use super::wire::{self, Reply, Request};
-use super::{MAX_RANKS, context};
+use crate::comm::assemble::MAX_JOB_RANKS;
 use crate::interrupt;
 
 /// The launcher times a join, since only it knows who is missing. A rank waits this much longer in
@@ -46,7 +47,7 @@ impl Member {
         {
             return Ok(None);
         }
-        let size = number(wire::SIZE, 1..MAX_RANKS + 1)?;
+        let size = number(wire::SIZE, 1..MAX_JOB_RANKS + 1)?;
         Ok(Some(Member {
             rank: number(wire::RANK, 0..size)?,
             size,
@@ -67,7 +68,7 @@ impl Member {
         self.size
     }
 
-    /// This process's index among the job's ranks on this host.
+    /// This process's index among the job's ranks on this node.
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
@@ -111,6 +112,16 @@ impl Member {
         let cards = (0..self.size).map(|_| read_card(&mut connection)).collect::<io::Result<_>>()?;
         self.connection = Some(connection);
         Ok(cards)
+    }
+
+    /// What all ranks know, if the job has several nodes. Otherwise its allgather is private.
+    pub(crate) fn secret(&mut self, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
+        let mut connection = self.take_connection()?;
+        connection.get_ref().set_read_timeout(Some(timeout.saturating_add(LAUNCHER_SLACK)))?;
+        wire::send_all(connection.get_ref(), Request::Secret.encode().as_bytes()).map_err(lost)?;
+        let secret = read_card(&mut connection)?;
+        self.connection = Some(connection);
+        Ok(Some(secret.into_bytes()).filter(|secret| !secret.is_empty()))
     }
 
     /// Starts a thread that sleeps until the launcher sends its stop notice, or dies. The thread

@@ -13,17 +13,24 @@
 //! The process that calls [`Job::run`] is the *launcher*. It forks a *keeper*, which is the parent
 //! of every rank and does all the work. The launcher only passes signals on and waits, so a job is
 //! ended in good order even when the launcher is killed.
+//!
+//! A job on [several nodes](Job::nodes) has a launcher and a keeper on each. Node 0's keeper is connected to the
+//! others, and decides what concerns them all.
 
 mod blame;
 pub(crate) mod directory;
+mod head;
 mod keeper;
 mod member;
 mod mps;
+mod nodes;
 mod output;
 mod poller;
 mod processes;
 mod ranks;
 mod rendezvous;
+mod roster;
+mod rounds;
 mod signals;
 mod sink;
 mod stop;
@@ -41,8 +48,21 @@ use std::time::Duration;
 #[doc(hidden)]
 pub use member::{Member, Watch};
 
-/// The most ranks that one job can have.
+use self::roster::{Roster, Spread};
+use crate::bootstrap::launcher::Launcher;
+
+/// The most ranks that a job can have on one node.
 pub const MAX_RANKS: usize = 1024;
+
+/// Whether a launcher has started this process as a rank, so that [`init`](crate::init) would join a job.
+///
+/// # Errors
+///
+/// As from `init`, if the launcher is one that cannot be used, or its variables are malformed.
+pub fn is_rank() -> io::Result<bool> {
+    let invalid = |error: crate::Error| io::Error::new(io::ErrorKind::InvalidInput, error.to_string());
+    Ok(Member::from_env()?.is_some() || Launcher::find().map_err(invalid)? != Launcher::None)
+}
 
 /// A program to run as several ranks.
 #[derive(Clone, Debug)]
@@ -56,6 +76,7 @@ pub struct Job {
     keep_going: bool,
     forward_signals: bool,
     timeout: Option<Duration>,
+    spread: Option<Spread>,
 }
 
 impl Job {
@@ -70,6 +91,7 @@ impl Job {
             keep_going: false,
             forward_signals: false,
             timeout: None,
+            spread: None,
         }
     }
 
@@ -85,6 +107,22 @@ impl Job {
         self
     }
 
+    /// The value that the ranks will see.
+    fn variable(&self, name: &str) -> Option<OsString> {
+        let given = self.env.iter().rev().find(|(given, _)| given == name).map(|(_, value)| value.clone());
+        given.or_else(|| std::env::var_os(name))
+    }
+
+    /// Makes this node number `node` of `nodes`, counted from 0. Ranks are numbered in the order of their nodes.
+    ///
+    /// Every node runs such a job, with any number of ranks. Node 0 listens at `rendezvous`, which is `HOST:PORT`, and
+    /// the others connect to it. They prove `STREAMWIRE_SECRET` to each other, or else the contents of
+    /// `~/.streamwire/secret`. No rank starts until all have come, which may take `STREAMWIRE_INIT_TIMEOUT`.
+    pub fn nodes(mut self, nodes: usize, node: usize, rendezvous: impl Into<String>) -> Self {
+        self.spread = Some(Spread { nodes, node, rendezvous: rendezvous.into() });
+        self
+    }
+
     /// Runs a private MPS daemon for the job, and drains the ranks before any signal ends them.
     pub fn mps(mut self, on: bool) -> Self {
         self.mps = on;
@@ -93,13 +131,11 @@ impl Job {
 
     /// Whether the ranks will be clients of an MPS daemon: the job's own, or one that is running already.
     fn meets_mps(&self) -> bool {
-        const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
-        let given = self.env.iter().rev().find(|(name, _)| name == PIPES).map(|(_, value)| value.clone());
-        let pipes = given.or_else(|| std::env::var_os(PIPES)).unwrap_or_else(|| "/tmp/nvidia-mps".into());
+        let pipes = self.variable("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
         self.mps || std::path::Path::new(&pipes).join("control").exists()
     }
 
-    /// Lets the other ranks run on when one fails.
+    /// Lets the other ranks run on when one fails, or a node drops out. All nodes must agree.
     pub fn keep_going(mut self, on: bool) -> Self {
         self.keep_going = on;
         self
@@ -120,21 +156,21 @@ impl Job {
         self
     }
 
-    /// Runs the job, and returns when its processes and files are gone.
+    /// Runs the job, and returns when its processes and files are gone, on every node.
     ///
     /// The ranks' output goes to this process's descriptors 1 and 2, and rank 0 reads descriptor 0.
     ///
     /// # Errors
     ///
     /// A rank that fails is part of the [`Outcome`]. An error means that the job itself could not
-    /// be run: the number of ranks is out of range, the program or the MPS daemon did not start, or
-    /// the output could not be written.
+    /// be run: the number of ranks is out of range, the nodes did not meet, the program or the MPS
+    /// daemon did not start, or the output could not be written.
     pub fn run(self) -> io::Result<Outcome> {
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             let message = format!("the number of ranks must be from 1 to {MAX_RANKS}, not {}", self.ranks);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        keeper::run(&self)
+        keeper::run(&self, Roster::of(&self)?)
     }
 }
 
@@ -142,9 +178,9 @@ impl Job {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// Each rank's status, in rank order.
+    /// The status of each rank of this node, in rank order.
     pub statuses: Vec<ExitStatus>,
-    /// The rank that failed first. Ranks that fail once the job is being stopped do not count.
+    /// The rank that failed first, on any node. Ranks that fail once the job is being stopped do not count.
     pub first_failure: Option<(usize, ExitStatus)>,
     /// Whether the job was stopped because it ran past [`Job::timeout`].
     pub timed_out: bool,
@@ -156,7 +192,7 @@ impl Outcome {
     ///
     /// That is the first failure's status (128 + the signal, if it was killed). With no such
     /// failure it is 124 after a timeout, 128 + the signal if a signal or a closed stdout cut the
-    /// job short, and otherwise 0.
+    /// job short, 125 if another node stopped or was lost, and otherwise 0.
     pub fn exit_code(&self) -> u8 {
         self.exit_code
     }

@@ -12,12 +12,15 @@ use rustix::process::{
 
 use super::mps::Mps;
 use super::output::Output;
+use super::roster::Share;
 use super::{Job, context, signals, wire};
 
 const MAX_CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 #[derive(Default)]
 pub(super) struct Ranks {
+    /// The rank of the first.
+    first: usize,
     pids: Vec<Pid>,
     statuses: Vec<Option<ExitStatus>>,
 }
@@ -27,12 +30,14 @@ impl Ranks {
     pub(super) fn start(
         &mut self,
         job: &Job,
+        share: &Share,
         directory: &Path,
         mps: Option<&Mps>,
         output: &mut Output,
     ) -> io::Result<()> {
+        self.first = share.ranks.start;
         let open_files = raise_open_files(job.ranks)?;
-        for rank in 0..job.ranks {
+        for (local_rank, rank) in share.ranks.clone().enumerate() {
             let mut command = Command::new(&job.program);
             command.args(&job.args);
             if std::env::var_os(MAX_CONNECTIONS).is_none() {
@@ -41,8 +46,9 @@ impl Ranks {
                 command.env(MAX_CONNECTIONS, queues.to_string());
             }
             command.envs(job.env.iter().cloned());
-            command.env(wire::RANK, rank.to_string()).env(wire::LOCAL_RANK, rank.to_string());
-            command.env(wire::SIZE, job.ranks.to_string()).env(wire::JOB_DIR, directory);
+            command.env(wire::RANK, rank.to_string()).env(wire::LOCAL_RANK, local_rank.to_string());
+            command.env(wire::SIZE, share.size.to_string()).env(wire::LOCAL_SIZE, job.ranks.to_string());
+            command.env(wire::JOB_DIR, directory);
             if let Some(mps) = mps {
                 mps.enrol(&mut command);
             }
@@ -69,7 +75,7 @@ impl Ranks {
             let rank = self.running().find(|&(_, running)| running == pid);
             if let Some((rank, _)) = rank {
                 let status = ExitStatus::from_raw(status.as_raw());
-                self.statuses[rank] = Some(status);
+                self.statuses[rank - self.first] = Some(status);
                 ended.push((rank, status));
             }
         }
@@ -78,7 +84,9 @@ impl Ranks {
 
     /// The ranks that are not yet reaped, and whose pids therefore cannot have been reused.
     pub(super) fn running(&self) -> impl Iterator<Item = (usize, Pid)> {
-        self.pids.iter().copied().enumerate().filter(|&(rank, _)| self.statuses[rank].is_none())
+        (self.first..)
+            .zip(self.pids.iter().copied())
+            .filter(|&(rank, _)| self.statuses[rank - self.first].is_none())
     }
 
     pub(super) fn statuses(&self) -> Vec<ExitStatus> {

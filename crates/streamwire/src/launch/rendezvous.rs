@@ -1,7 +1,9 @@
-//! The launcher's socket: it serves the start-up allgather and carries the stop notice.
+//! The launcher's socket: it takes the joins of this node's ranks, and carries their answers and the stop notice.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
+use std::mem;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -13,30 +15,13 @@ use rustix::net::sockopt::socket_peercred;
 use rustix::process::Pid;
 
 use super::context;
+use super::head::Report;
 use super::poller::{Poller, Ready};
+use super::rounds::Ticket;
 use super::wire::{self, Reply, Request};
 
 /// A listener that is out of descriptors stays readable, so without a pause the loop would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// A change in a rank's connections.
-pub(super) enum Event {
-    Connected(usize),
-    /// The rank's last connection closed.
-    HungUp(usize),
-}
-
-struct Join {
-    card: String,
-    timeout: Duration,
-    since: Instant,
-}
-
-impl Join {
-    fn deadline(&self) -> Option<Instant> {
-        self.since.checked_add(self.timeout)
-    }
-}
 
 struct Client {
     stream: UnixStream,
@@ -45,10 +30,10 @@ struct Client {
     rank: Option<usize>,
     /// Set once the hello has been refused. The client stays, so that it can read why.
     refused: bool,
-    join: Option<Join>,
+    join: Option<Ticket>,
     drained: bool,
     inbox: Vec<u8>,
-    /// Shared, because all ranks get the same cards: up to 64 MiB of them.
+    /// Shared, because all ranks get the same cards: up to 64 KiB for each.
     outbox: VecDeque<Rc<str>>,
     sent: usize,
 }
@@ -76,17 +61,23 @@ impl Client {
 pub(super) struct Rendezvous {
     listener: UnixListener,
     paused_until: Option<Instant>,
-    size: usize,
-    /// Oldest first, so a rank's joins fall into rounds in order, and an old connection's end is
-    /// seen before the hello of the process that follows it.
+    ranks: Range<usize>,
+    secret: String,
+    /// Oldest first, so an old connection's end is seen before the hello of the process that follows it.
     clients: Vec<Client>,
-    /// Ranks that have exited, and how, in order.
-    exits: Vec<(usize, String)>,
+    joins: u64,
+    /// What the next [`answer`](Self::answer) hands out.
+    lines: String,
+    reports: Vec<Report>,
+    /// Says which rank was the first here to exit.
+    absentee: Option<String>,
+    /// Why no join can be answered any more.
+    closure: Option<String>,
     stop_reason: Option<String>,
 }
 
 impl Rendezvous {
-    pub(super) fn bind(directory: &Path, size: usize) -> io::Result<Self> {
+    pub(super) fn bind(directory: &Path, ranks: Range<usize>, secret: String) -> io::Result<Self> {
         let path = directory.join(wire::SOCKET);
         let listener = UnixListener::bind(&path)
             .map_err(|error| context(error, format_args!("cannot listen on {}", path.display())))?;
@@ -94,9 +85,14 @@ impl Rendezvous {
         Ok(Self {
             listener,
             paused_until: None,
-            size,
+            ranks,
+            secret,
             clients: Vec::new(),
-            exits: Vec::new(),
+            joins: 0,
+            lines: String::new(),
+            reports: Vec::new(),
+            absentee: None,
+            closure: None,
             stop_reason: None,
         })
     }
@@ -112,34 +108,51 @@ impl Rendezvous {
                 client.stream.as_fd(),
                 if client.outbox.is_empty() { PollFlags::IN } else { PollFlags::OUT },
             );
-            poller.wake_at(client.join.as_ref().and_then(Join::deadline));
         }
     }
 
-    pub(super) fn serve(&mut self, ready: &Ready, now: Instant) -> Vec<Event> {
-        let mut events = Vec::new();
+    pub(super) fn serve(&mut self, ready: &Ready, now: Instant) -> Vec<Report> {
         let mut index = 0;
         while index < self.clients.len() {
-            if !ready.has(&self.clients[index].stream) || self.exchange(index, now, &mut events).is_some() {
+            if !ready.has(&self.clients[index].stream) || self.exchange(index).is_some() {
                 index += 1;
-            } else if let Some(rank) = self.clients.remove(index).rank
-                && self.clients.iter().all(|client| client.rank != Some(rank))
-            {
-                events.push(Event::HungUp(rank));
+                continue;
+            }
+            let Client { rank, join, .. } = self.clients.remove(index);
+            self.reports.extend(join.map(Report::Withdraw));
+            if self.clients.iter().all(|client| client.rank != rank) {
+                self.reports.extend(rank.map(Report::HungUp));
             }
         }
         self.paused_until.take_if(|until| *until <= now);
         if ready.has(&self.listener) {
             self.accept(now);
         }
-        self.answer_joins(now);
-        events
+        mem::take(&mut self.reports)
     }
 
-    /// Fails every join that needs `rank`, now and later.
-    pub(super) fn rank_exited(&mut self, rank: usize, how: String, now: Instant) {
-        self.exits.push((rank, how));
-        self.answer_joins(now);
+    pub(super) fn add_lines(&mut self, lines: &str) {
+        self.lines += lines;
+    }
+
+    /// Hands the lines that have been added to those of these joins that still wait.
+    pub(super) fn answer(&mut self, tickets: Vec<Ticket>) {
+        let (lines, tickets) = (Rc::from(mem::take(&mut self.lines)), BTreeSet::from_iter(tickets));
+        for client in &mut self.clients {
+            if client.join.take_if(|ticket| tickets.contains(ticket)).is_some() {
+                client.outbox.push_back(Rc::clone(&lines));
+            }
+        }
+    }
+
+    /// Fails every join, now and later.
+    pub(super) fn fail_from_now_on(&mut self, why: &str) {
+        self.fail_joins(&Reply::Aborted(why));
+        self.closure = Some(why.into());
+    }
+
+    pub(super) fn rank_exited(&mut self, rank: usize, how: &str) {
+        self.absentee.get_or_insert_with(|| format!("rank {rank} {how} without joining"));
     }
 
     /// Sends the stop notice to every rank that is connected, or connects later.
@@ -181,7 +194,7 @@ impl Rendezvous {
     }
 
     /// Gives `None` if the client is gone or does not speak the protocol.
-    fn exchange(&mut self, index: usize, now: Instant, events: &mut Vec<Event>) -> Option<()> {
+    fn exchange(&mut self, index: usize) -> Option<()> {
         let client = &mut self.clients[index];
         client.flush();
         if !client.outbox.is_empty() {
@@ -198,14 +211,21 @@ impl Rendezvous {
             let line: Vec<u8> = self.clients[index].inbox.drain(..=end).collect();
             let client = &mut self.clients[index];
             match (Request::parse(str::from_utf8(&line[..end]).ok()?)?, client.rank) {
-                (Request::Hello { version, rank }, None) => events.extend(self.greet(index, version, rank)),
-                (Request::Join { timeout, card }, Some(_))
+                (Request::Hello { version, rank }, None) => self.greet(index, version, rank),
+                // After a stop, the notice is the answer.
+                (Request::Join { .. } | Request::Secret, Some(_)) if self.stop_reason.is_some() => {}
+                (Request::Join { timeout, card }, Some(rank))
                     if client.join.is_none() && card.len() <= wire::MAX_CARD =>
                 {
-                    // After a stop, the notice is the answer.
-                    client.join =
-                        self.stop_reason.is_none().then(|| Join { card: card.into(), timeout, since: now });
+                    if let Some(why) = &self.closure {
+                        client.send(&Reply::Aborted(why));
+                        continue;
+                    }
+                    self.joins += 1;
+                    let ticket = *client.join.insert(Ticket { rank, serial: self.joins });
+                    self.reports.push(Report::Join { ticket, timeout, card: card.into() });
                 }
+                (Request::Secret, Some(_)) => client.send(&Reply::Card(&self.secret)),
                 (Request::Drained, Some(_)) => client.drained = true,
                 _ => return None,
             }
@@ -213,34 +233,36 @@ impl Rendezvous {
         (self.clients[index].inbox.len() <= wire::MAX_LINE).then_some(())
     }
 
-    fn greet(&mut self, index: usize, version: u32, rank: usize) -> Option<Event> {
+    fn greet(&mut self, index: usize, version: u32, rank: usize) {
         let refusal = if version != wire::VERSION {
             format!(
                 "this rank speaks launch protocol {version}, but `streamwire run` speaks {}",
                 wire::VERSION
             )
-        } else if rank >= self.size {
-            format!("there is no rank {rank} in a job of {}", self.size)
+        } else if !self.ranks.contains(&rank) {
+            format!(
+                "this launcher has ranks {} to {}, and no rank {rank}",
+                self.ranks.start,
+                self.ranks.end - 1
+            )
         } else if let Some(refusal) = self.refuse_duplicate(index, rank) {
             refusal
         } else {
-            let absentee = self.absentee();
             let client = &mut self.clients[index];
             client.rank = Some(rank);
             if let Some(reason) = &self.stop_reason {
                 // A latecomer's join reads the first line; a watch skips to the second.
-                if let Some(why) = absentee {
-                    client.send(&Reply::Aborted(&why));
+                if let Some(why) = &self.absentee {
+                    client.send(&Reply::Aborted(why));
                 }
                 client.send(&Reply::Stop(reason));
             }
-            return Some(Event::Connected(rank));
+            return self.reports.push(Report::Connected(rank));
         };
         let client = &mut self.clients[index];
         client.send(&Reply::Refused(&refusal));
         client.refused = true;
         client.inbox.clear();
-        None
     }
 
     /// If another process holds `rank`, says so, and fails the round that it is waiting in.
@@ -258,55 +280,10 @@ impl Rendezvous {
         Some(why)
     }
 
-    /// For each rank, the client with its oldest join.
-    fn round(&self) -> Vec<Option<usize>> {
-        let mut round = vec![None; self.size];
-        for (index, client) in self.clients.iter().enumerate() {
-            if let (Some(rank), Some(_)) = (client.rank, &client.join) {
-                round[rank].get_or_insert(index);
-            }
-        }
-        round
-    }
-
-    /// Names the first rank whose exit keeps the round from ever completing.
-    fn absentee(&self) -> Option<String> {
-        let round = self.round();
-        let (rank, how) = self.exits.iter().find(|(rank, _)| round[*rank].is_none())?;
-        Some(format!("rank {rank} {how} without joining"))
-    }
-
-    fn answer_joins(&mut self, now: Instant) {
-        while let Some(round) = self.round().into_iter().collect::<Option<Vec<_>>>() {
-            let joins = round.iter().filter_map(|&index| self.clients[index].join.take());
-            let cards: Rc<str> =
-                joins.map(|join| Reply::Card(&join.card).encode()).collect::<String>().into();
-            for index in round {
-                self.clients[index].outbox.push_back(Rc::clone(&cards));
-            }
-        }
-        if let Some(why) = self.absentee() {
-            self.fail_joins(&Reply::Aborted(&why));
-        }
-        let round = self.round();
-        for client in &mut self.clients {
-            if let Some(join) =
-                client.join.take_if(|join| join.deadline().is_some_and(|deadline| deadline <= now))
-            {
-                let missing: Vec<_> = (0..self.size)
-                    .filter(|&rank| round[rank].is_none())
-                    .map(|rank| rank.to_string())
-                    .collect();
-                let noun = if missing.len() == 1 { "rank" } else { "ranks" };
-                let why = format!("{noun} {} did not join within {:?}", missing.join(", "), join.timeout);
-                client.send(&Reply::TimedOut(&why));
-            }
-        }
-    }
-
     fn fail_joins(&mut self, reply: &Reply) {
         for client in &mut self.clients {
-            if client.join.take().is_some() {
+            if let Some(ticket) = client.join.take() {
+                self.reports.push(Report::Withdraw(ticket));
                 client.send(reply);
             }
         }

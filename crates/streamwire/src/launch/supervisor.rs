@@ -1,8 +1,9 @@
-//! The keeper's loop, which runs one job from its first rank to its last byte of output.
+//! The keeper's loop, which runs one node of a job from its first rank to its last byte of output.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
@@ -12,18 +13,22 @@ use rustix::net::{RecvFlags, recv};
 use rustix::process::{Pid, Signal, getppid};
 use tempfile::TempDir;
 
-use super::blame::{Blame, SAME_INSTANT};
+use super::blame::SAME_INSTANT;
+use super::head::{Order, Report};
 use super::mps::Mps;
+use super::nodes::Nodes;
 use super::output::Output;
 use super::poller::{Poller, Ready};
 use super::processes::{self, Scope};
 use super::ranks::{self, Ranks};
-use super::rendezvous::{Event, Rendezvous};
+use super::rendezvous::Rendezvous;
+use super::roster::Roster;
 use super::stop::{Stop, wait_until};
 use super::{Job, Outcome, context, signals};
 
 /// As from timeout(1).
 const TIMED_OUT: u8 = 124;
+const LAUNCHER_FAILED: u8 = 125;
 /// How long a job that was told to end waits for its remaining output to be read.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 /// How long the MPS daemon gets to exit after `quit`.
@@ -51,13 +56,21 @@ pub(super) struct Supervisor<'a> {
     rendezvous: Rendezvous,
     mps: Option<Mps<'a>>,
     meets_mps: bool,
-    blame: Blame,
+    node: usize,
+    nodes: Nodes,
     next_exit_scan: Instant,
     deadline: Option<Instant>,
     stop: Option<Stop>,
-    /// Whether every process of the job is gone, the MPS daemon aside.
+    /// Whether every process of the job on this node is gone, the MPS daemon aside.
     over: bool,
-    failed: bool,
+    /// Whether this node has stopped for a reason of its own.
+    has_quit: bool,
+    /// Whether other nodes were still in the job then.
+    left_others: bool,
+    /// Whether another node has, or is lost.
+    has_dropout: bool,
+    /// The first failure that was seen here, which stands if node 0 is lost before its verdict.
+    own_failure: Option<(usize, ExitStatus)>,
     first_failure: Option<(usize, ExitStatus)>,
     timed_out: bool,
     /// The first signal that told the job to end. A closed stdout counts as SIGPIPE.
@@ -66,33 +79,46 @@ pub(super) struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub(super) fn run(job: &'a Job, directory: TempDir, launcher: Launcher<'a>) -> io::Result<Outcome> {
+    pub(super) fn run(
+        job: &'a Job,
+        roster: Roster,
+        directory: TempDir,
+        launcher: Launcher<'a>,
+    ) -> io::Result<Outcome> {
         let now = Instant::now();
+        let (share, secret) = (roster.share.clone(), roster.secret.clone().unwrap_or_default());
         let mut this = Self {
             job,
             launcher: Some(launcher),
             child_events: signals::child_events()?,
             ranks: Ranks::default(),
             output: Output::open()?,
-            rendezvous: Rendezvous::bind(directory.path(), job.ranks)?,
+            rendezvous: Rendezvous::bind(directory.path(), share.ranks.clone(), secret)?,
             mps: Mps::of(job, directory.path()),
             meets_mps: job.meets_mps(),
-            blame: Blame::new(job.ranks),
+            node: roster.node,
+            nodes: Nodes::new(roster, now),
             next_exit_scan: now,
             deadline: job.timeout.and_then(|limit| now.checked_add(limit)),
             stop: None,
             over: false,
-            failed: false,
+            has_quit: false,
+            left_others: false,
+            has_dropout: false,
+            own_failure: None,
             first_failure: None,
             timed_out: false,
             interruption: None,
             error: None,
         };
         if let Some(Err(error)) = this.mps.as_ref().map(Mps::start) {
+            this.nodes.report(Report::Stopping(error.to_string()), now);
             this.kill_the_rest();
             return Err(error);
         }
-        if let Err(error) = this.ranks.start(job, directory.path(), this.mps.as_ref(), &mut this.output) {
+        if let Err(error) =
+            this.ranks.start(job, &share, directory.path(), this.mps.as_ref(), &mut this.output)
+        {
             this.abort(error);
         }
         this.check_if_over();
@@ -105,35 +131,75 @@ impl<'a> Supervisor<'a> {
             this.output.say(&format!("cannot remove the job directory: {error}"));
         }
         supervised?;
+        if let Some((rank, status)) =
+            this.own_failure.filter(|_| this.first_failure.is_none() && this.has_dropout)
+        {
+            this.output
+                .say(&format!("rank {rank} failed first on this node: it {}", ranks::describe(status)));
+            this.first_failure = this.own_failure;
+        }
         let flushed = this.flush()?;
         this.outcome(flushed)
     }
 
     fn supervise(&mut self) -> io::Result<()> {
-        while !self.over {
+        loop {
+            self.obey(Instant::now());
+            // The other nodes' ranks may yet fail, so the job is waited for, unless it goes on without this node.
+            if self.over && (self.nodes.is_finished() || (self.has_quit && self.job.keep_going)) {
+                return Ok(());
+            }
             let mut poller = Poller::default();
             self.register_io(&mut poller);
             self.rendezvous.register(&mut poller);
-            poller.wake_at(self.blame.deadline());
-            poller.wake_at(self.stop.as_ref().map(Stop::deadline));
+            self.nodes.register(&mut poller);
+            poller.wake_at(self.stop.as_ref().filter(|_| !self.over).map(Stop::deadline));
             let ready = poller.wait()?;
 
             let now = Instant::now();
+            self.nodes.serve(&ready, now);
             self.serve_ranks(&ready, now);
+            // Before a rank's exit can fail a round that is complete.
+            self.obey(now);
             self.handle_io(&ready, now);
             let children_ended = ready.has(&self.child_events);
             if children_ended {
                 self.reap(now);
+                self.obey(now);
             }
-            if let Some((rank, status)) = self.blame.verdict(now) {
-                self.first_failure = Some((rank, status));
-                self.output.say(&format!("rank {rank} failed first: it {}", ranks::describe(status)));
-            }
-            if self.advance_stop(now) || children_ended {
+            if !self.over && (self.advance_stop(now) || children_ended) {
                 self.check_if_over();
             }
         }
-        Ok(())
+    }
+
+    fn obey(&mut self, now: Instant) {
+        while let Some(order) = self.nodes.next_order(now) {
+            match order {
+                Order::Lines(lines) => self.rendezvous.add_lines(&lines),
+                Order::Answer(tickets) => self.rendezvous.answer(tickets),
+                Order::Failure(reason) => {
+                    self.scan_for_exits(now);
+                    self.stop_unless_kept_going(&reason);
+                }
+                Order::Verdict(rank, status) => self.blame(rank, ExitStatus::from_raw(status)),
+                Order::Dropout(node, reason) if node != self.node => {
+                    if !std::mem::replace(&mut self.has_dropout, true) || self.job.keep_going {
+                        self.output.say(&reason);
+                    }
+                    if self.nodes.is_finished() {
+                        self.rendezvous.fail_from_now_on(&reason);
+                    }
+                    self.stop_unless_kept_going(&reason);
+                }
+                Order::Dropout(..) | Order::End => {}
+            }
+        }
+    }
+
+    fn blame(&mut self, rank: usize, status: ExitStatus) {
+        self.first_failure = Some((rank, status));
+        self.output.say(&format!("rank {rank} failed first: it {}", ranks::describe(status)));
     }
 
     /// Writes the remaining output, and says whether all of it went.
@@ -171,7 +237,7 @@ impl<'a> Supervisor<'a> {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                 self.interruption.get_or_insert(Signal::PIPE);
-                self.begin_stop("the launcher's stdout was closed", Signal::TERM);
+                self.quit("the launcher's stdout was closed", Signal::TERM);
             }
             Err(error) => self.abort(context(error, "cannot write to stdout")),
         }
@@ -191,7 +257,7 @@ impl<'a> Supervisor<'a> {
                 format!("the job ran past its timeout of {:?}", self.job.timeout.unwrap_or_default());
             self.timed_out = true;
             self.output.say(&reason);
-            self.begin_stop(&reason, Signal::TERM);
+            self.quit(&reason, Signal::TERM);
         }
     }
 
@@ -203,7 +269,7 @@ impl<'a> Supervisor<'a> {
             (Ok((count @ 1.., _)), true) => {
                 if bytes[..count].contains(&Launcher::STOP) {
                     self.interruption.get_or_insert(Signal::INT);
-                    self.begin_stop("the launcher was interrupted", Signal::TERM);
+                    self.quit("the launcher was interrupted", Signal::TERM);
                 }
                 for signal in bytes[..count].iter().filter_map(|&byte| Signal::from_named_raw(byte.into())) {
                     self.forward(signal);
@@ -212,7 +278,7 @@ impl<'a> Supervisor<'a> {
             (Err(Errno::AGAIN), true) => {}
             _ => {
                 self.launcher = None;
-                self.begin_stop("the launcher died", Signal::TERM);
+                self.quit("the launcher died", Signal::TERM);
                 // It may have been suspended when it was killed.
                 self.ranks.signal(Signal::CONT);
             }
@@ -232,8 +298,10 @@ impl<'a> Supervisor<'a> {
         if terminating {
             self.interruption.get_or_insert(signal);
         }
-        if terminating && self.mps.is_some() {
-            self.begin_stop(&format!("the launcher received {}", signals::name(signal.as_raw())), signal);
+        // With no rank left to pass it to, it is meant for those of the other nodes.
+        let is_left_over = self.over && !matches!(signal, Signal::CONT | Signal::USR1 | Signal::USR2);
+        if terminating && (self.mps.is_some() || is_left_over) {
+            self.quit(&format!("the launcher received {}", signals::name(signal.as_raw())), signal);
         } else {
             self.ranks.signal(signal);
         }
@@ -241,14 +309,9 @@ impl<'a> Supervisor<'a> {
 
     fn serve_ranks(&mut self, ready: &Ready, now: Instant) {
         let mut hung_up = false;
-        for event in self.rendezvous.serve(ready, now) {
-            match event {
-                Event::Connected(rank) => self.blame.connected(rank),
-                Event::HungUp(rank) => {
-                    self.blame.hung_up(rank, now);
-                    hung_up = true;
-                }
-            }
+        for report in self.rendezvous.serve(ready, now) {
+            hung_up |= matches!(report, Report::HungUp(_));
+            self.nodes.report(report, now);
         }
         // The hang-up may be a reaction to a crash whose own connection is yet to close.
         if hung_up && self.next_exit_scan <= now {
@@ -258,33 +321,39 @@ impl<'a> Supervisor<'a> {
 
     fn scan_for_exits(&mut self, now: Instant) {
         for (rank, _) in self.ranks.running().filter(|&(_, pid)| processes::is_exiting(pid)) {
-            self.blame.exiting(rank, now);
+            self.nodes.report(Report::Exiting(rank), now);
         }
         self.next_exit_scan = Instant::now() + SAME_INSTANT;
     }
 
     fn reap(&mut self, now: Instant) {
-        let ended = self.ranks.reap();
-        for &(rank, status) in &ended {
-            self.blame.ended(rank, status, now);
-            self.rendezvous.rank_exited(rank, ranks::describe(status), now);
-        }
-        if let Some(&(rank, status)) = ended.iter().find(|(_, status)| !status.success())
-            && !self.failed
-            && self.stop.is_none()
-        {
-            self.failed = true;
-            self.scan_for_exits(now);
-            self.blame.open_case(now);
-            if !self.job.keep_going {
-                self.begin_stop(&format!("rank {rank} {}", ranks::describe(status)), Signal::TERM);
+        for (rank, status) in self.ranks.reap() {
+            self.nodes.report(Report::Exited(rank, status.into_raw()), now);
+            self.rendezvous.rank_exited(rank, &ranks::describe(status));
+            if !status.success() && self.stop.is_none() {
+                self.own_failure.get_or_insert((rank, status));
             }
         }
     }
 
     fn abort(&mut self, error: io::Error) {
-        self.begin_stop(&error.to_string(), Signal::TERM);
+        self.quit(&error.to_string(), Signal::TERM);
         self.error.get_or_insert(error);
+    }
+
+    /// Stops this node for a reason that the others do not know.
+    fn quit(&mut self, reason: &str, first: Signal) {
+        if !std::mem::replace(&mut self.has_quit, true) {
+            self.left_others = self.nodes.has_company();
+            self.nodes.report(Report::Stopping(reason.into()), Instant::now());
+        }
+        self.begin_stop(reason, first);
+    }
+
+    fn stop_unless_kept_going(&mut self, reason: &str) {
+        if !self.job.keep_going {
+            self.begin_stop(reason, Signal::TERM);
+        }
     }
 
     fn begin_stop(&mut self, reason: &str, first: Signal) {
@@ -318,6 +387,9 @@ impl<'a> Supervisor<'a> {
             self.over = processes::descendants(Scope::WithoutMps).is_empty()
                 || self.stop.as_ref().is_some_and(Stop::is_exhausted);
             self.begin_stop("every rank has exited", Signal::TERM);
+            if self.over {
+                self.nodes.report(Report::Done, Instant::now());
+            }
         }
     }
 
@@ -351,10 +423,11 @@ impl<'a> Supervisor<'a> {
             return Err(error);
         }
         let statuses = self.ranks.statuses();
-        let cut_short = !flushed || !statuses.iter().all(ExitStatus::success);
+        let cut_short = !flushed || self.left_others || !statuses.iter().all(ExitStatus::success);
         let exit_code = match self.first_failure {
             Some((_, status)) => ranks::shell_code(status),
             None if self.timed_out => TIMED_OUT,
+            None if self.has_dropout && self.interruption.is_none() => LAUNCHER_FAILED,
             None if cut_short => 128 + self.interruption.unwrap_or(Signal::TERM).as_raw() as u8,
             None => 0,
         };

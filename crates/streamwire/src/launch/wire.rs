@@ -9,11 +9,12 @@ use rustix::net::{SendFlags, send};
 pub(super) const RANK: &str = "STREAMWIRE_RANK";
 pub(super) const SIZE: &str = "STREAMWIRE_SIZE";
 pub(super) const LOCAL_RANK: &str = "STREAMWIRE_LOCAL_RANK";
+pub(super) const LOCAL_SIZE: &str = "STREAMWIRE_LOCAL_SIZE";
 pub(super) const JOB_DIR: &str = "STREAMWIRE_JOB_DIR";
 
 /// The name of the launcher's socket in the job directory.
 pub(super) const SOCKET: &str = "launcher";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const MAX_CARD: usize = 64 << 10;
 /// A card, with room for the words before it.
 pub(super) const MAX_LINE: usize = MAX_CARD + 64;
@@ -29,6 +30,8 @@ pub(super) enum Request<'a> {
         timeout: Duration,
         card: &'a str,
     },
+    /// Asks for the job's secret, which comes as a [`Reply::Card`]. That is empty in a job on one node.
+    Secret,
     /// Answers [`Reply::Stop`].
     Drained,
 }
@@ -40,6 +43,7 @@ impl<'a> Request<'a> {
             Self::Join { timeout, card } => {
                 format!("join {} {card}\n", u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX))
             }
+            Self::Secret => "secret\n".into(),
             Self::Drained => "drained\n".into(),
         }
     }
@@ -53,6 +57,7 @@ impl<'a> Request<'a> {
             ("join", Some(millis), Some(card)) => {
                 Self::Join { timeout: Duration::from_millis(millis.parse().ok()?), card }
             }
+            ("secret", None, None) => Self::Secret,
             ("drained", None, None) => Self::Drained,
             _ => return None,
         })

@@ -3,7 +3,7 @@
 //! A rank's death is noticed by its sockets' closing. A child that outlived it with copies, as a data loader's worker
 //! may, would keep its peers waiting.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,6 +13,12 @@ static OPEN: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 pub(crate) struct Private(OwnedFd);
 
 impl Private {
+    /// Lets forked children keep it after all.
+    pub fn bequeath(&self) -> RawFd {
+        self.bit().inspect(|(word, bit)| _ = word.fetch_and(!bit, Ordering::SeqCst));
+        self.0.as_raw_fd()
+    }
+
     fn bit(&self) -> Option<(&'static AtomicU64, u64)> {
         let number = self.0.as_raw_fd() as usize;
         Some((OPEN.get(number / 64)?, 1 << (number % 64)))
@@ -38,7 +44,7 @@ impl AsFd for Private {
 
 impl Drop for Private {
     fn drop(&mut self) {
-        self.bit().inspect(|(word, bit)| _ = word.fetch_and(!bit, Ordering::SeqCst));
+        self.bequeath();
     }
 }
 
@@ -48,6 +54,10 @@ extern "C" fn blank_all() {
     let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) };
     for (index, word) in OPEN.iter().enumerate() {
         let mut bits = word.load(Ordering::Relaxed);
+        if bits != 0 {
+            // The child may close them and fork again, as a job's keeper does.
+            word.store(0, Ordering::Relaxed);
+        }
         while bits != 0 {
             // SAFETY: the descriptor stays open, and its owner's threads do not exist in this process.
             unsafe { libc::dup3(null, (index * 64) as i32 + bits.trailing_zeros() as i32, libc::O_CLOEXEC) };
