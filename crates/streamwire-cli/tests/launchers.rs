@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use support::{JACOBI, Port, Running, Scene, eventually, listening_ports};
+use support::{JACOBI, Port, Running, Scene, eventually, listeners};
 
 /// Makes the variables of a rank in a job of some size.
 type Launcher<'a> = &'a dyn Fn(usize, usize) -> String;
@@ -110,7 +110,7 @@ fn ranks_on_one_host_need_no_port_and_no_secret() {
         let scene = Scene::new();
         let killed = jacobi(&scene, launcher(0, 2));
         eventually(|| fs::read_dir(meeting_place(&scene)).ok()?.next()?.ok());
-        assert_eq!(listening_ports(killed.id()), [0u16; 0]);
+        assert_eq!(listeners(killed.id()), []);
         drop(killed);
         // Its socket is in the way.
         [1, 0]

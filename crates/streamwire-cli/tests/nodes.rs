@@ -8,7 +8,7 @@ use std::net::{TcpListener, TcpStream};
 
 use rustix::process::Signal;
 use support::{
-    ENDLESS, JACOBI, Port, Running, Scene, count_with_thread, eventually, family, kill, listening_ports,
+    ENDLESS, JACOBI, Port, Running, Scene, count_with_thread, eventually, family, kill, listeners,
 };
 
 struct Cluster {
@@ -196,11 +196,11 @@ fn a_job_on_one_node_listens_on_no_port() {
     let cluster = Cluster::new();
     let job = cluster.node(0, 1, "-n 2", &format!("exec $0 {ENDLESS}"));
     eventually(|| (count_with_thread(job.id(), "sw-watch") == 2).then_some(()));
-    assert_eq!(listening_ports(job.id()), [0u16; 0]);
+    assert_eq!(listeners(job.id()), []);
     assert!(!cluster.scene.path().join(".streamwire").exists());
     kill(job.id(), Signal::TERM);
     job.ends(143, &[]);
 
     let waiting = cluster.node(0, 2, "-n 1", "true");
-    eventually(|| (listening_ports(waiting.id()) == [cluster.port.address.port()]).then_some(()));
+    eventually(|| (listeners(waiting.id()) == [cluster.port.address]).then_some(()));
 }

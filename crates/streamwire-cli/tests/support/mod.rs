@@ -3,7 +3,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -178,8 +178,8 @@ pub fn count_with_thread(pid: u32, name: &str) -> usize {
     family(pid).iter().filter(|pid| entries(format!("/proc/{pid}/task")).any(is_it)).count()
 }
 
-/// The TCP ports on which a process and its descendants listen.
-pub fn listening_ports(pid: u32) -> Vec<u16> {
+/// The TCP addresses at which a process and its descendants listen.
+pub fn listeners(pid: u32) -> Vec<SocketAddr> {
     const LISTEN: &str = "0A";
     let descriptors = family(pid).into_iter().flat_map(|pid| entries(format!("/proc/{pid}/fd")));
     let open: Vec<_> = descriptors.filter_map(|path| fs::read_link(path).ok()).collect();
@@ -188,6 +188,17 @@ pub fn listening_ports(pid: u32) -> Vec<u16> {
     let rows = tables.iter().flat_map(|table| table.lines().skip(1));
     let rows = rows.map(|row| row.split_whitespace().collect::<Vec<_>>());
     rows.filter(|row| row[3] == LISTEN && open.contains(&format!("socket:[{}]", row[9]).into()))
-        .map(|row| u16::from_str_radix(row[1].rsplit_once(':').unwrap().1, 16).unwrap())
+        .map(|row| parse_address(row[1]))
         .collect()
+}
+
+/// The kernel prints an address as 32-bit words.
+fn parse_address(text: &str) -> SocketAddr {
+    let (ip, port) = text.split_once(':').unwrap();
+    let word = |start: usize| u32::from_str_radix(&ip[start..start + 8], 16).unwrap().to_ne_bytes();
+    let ip = match ip.len() {
+        8 => IpAddr::from(word(0)),
+        _ => IpAddr::from(<[u8; 16]>::try_from([0, 8, 16, 24].map(word).as_flattened()).unwrap()),
+    };
+    SocketAddr::new(ip, u16::from_str_radix(port, 16).unwrap())
 }
