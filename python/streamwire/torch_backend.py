@@ -226,6 +226,11 @@ def register() -> None:
     def by_environment(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
         if "MASTER_ADDR" in os.environ:
             yield from by_address(url, **options)
+        elif os.environ["STREAMWIRE_LOCAL_SIZE"] != os.environ["STREAMWIRE_SIZE"]:
+            raise ValueError(
+                "on several nodes, PyTorch needs MASTER_ADDR and MASTER_PORT, and init_process_group needs "
+                "rank and world_size, which are in STREAMWIRE_RANK and STREAMWIRE_SIZE"
+            )
         else:
             size, path = int(os.environ["STREAMWIRE_SIZE"]), Path(os.environ["STREAMWIRE_JOB_DIR"])
             yield (
