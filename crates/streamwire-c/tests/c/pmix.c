@@ -48,7 +48,7 @@ static void absent(void) {
   int rank = atoi(getenv("PMIX_RANK"));
   if (rank == 0) sw_init(SETTINGS, &comm);
   if (rank != 1) pause();
-  FAILS(sw_init(SETTINGS ",init_timeout=3", &comm), SW_ERROR_TIMEOUT, "2 did not arrive within 3 s");
+  FAILS(sw_init(SETTINGS ",init_timeout=3", &comm), SW_ERROR_TIMEOUT, "2 did not join within 3 s");
   FAILS(sw_init(SETTINGS, &comm), SW_ERROR_ABORTED, "an earlier call has failed");
   exit(42);
 }

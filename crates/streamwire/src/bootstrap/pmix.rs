@@ -45,7 +45,7 @@ pub(crate) fn join(config: &Config) -> Result<Comm> {
     if mpi_is_over {
         thread::sleep(SETTLING);
     }
-    let leaves = is_idle && !mpi_is_over && expects_open_mpi_5();
+    let leaves = is_idle && !mpi_is_over && expects_open_mpi_5(matches!(client.rounds, Ok(0)));
     let mut any_leaves = false;
     let joined = client.connect().and_then(|()| {
         let seat = Seat::new(client.own.rank as usize, client.size as usize);
@@ -66,10 +66,13 @@ pub(crate) fn join(config: &Config) -> Result<Comm> {
     joined
 }
 
-/// Whether it has launched this process or is loaded in it. Earlier releases have ORTE where it has PRRTE.
-fn expects_open_mpi_5() -> bool {
+/// Whether it is loaded in this process or has launched it. Earlier releases have ORTE where it has PRRTE.
+///
+/// PRRTE's server miscounts a fence now and then once ranks have reconnected many times, so the launcher alone is
+/// reason enough only in the first call.
+fn expects_open_mpi_5(is_first_call: bool) -> bool {
     let has = |library| mapped_by(process::id(), library).is_some();
-    !has("libopen-rte") && (has("libopen-pal") || env::var_os("PRTE_LAUNCHED").is_some())
+    !has("libopen-rte") && (has("libopen-pal") || is_first_call && env::var_os("PRTE_LAUNCHED").is_some())
 }
 
 fn mpi_is_finalised() -> bool {
@@ -160,7 +163,7 @@ impl Client {
             let missing = self.absentees(&key);
             return Err(Error::new(
                 ErrorKind::Timeout,
-                format_args!("init: {missing} did not arrive within {} s", timeout.as_secs_f64()),
+                format_args!("init: {missing} did not join within {} s", timeout.as_secs_f64()),
             ));
         };
         self.check(status, "wait for the other ranks")?;
