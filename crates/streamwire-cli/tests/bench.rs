@@ -11,8 +11,8 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_streamwire");
 /// the tests mean the same on every machine.
 fn streamwire(line: &str) -> Output {
     let mut command = Command::new(PROGRAM);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("STREAMWIRE_"))
-    {
+    let is_setting = |name: &str| name.starts_with("STREAMWIRE_") && name != "STREAMWIRE_UCX_LIBRARY";
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_setting(&name.to_string_lossy())) {
         command.env_remove(name);
     }
     command.env("CUDA_VISIBLE_DEVICES", "");
@@ -312,4 +312,33 @@ fn the_ring_example_gathers_at_every_rank() {
         lines,
         [0, 1, 2].map(|rank| format!("rank {rank} of 3 gathered 30000 values on a CPU stream"))
     );
+}
+
+#[test]
+fn info_lists_the_transports_of_ucx_or_says_how_to_get_it() {
+    let found = document("info");
+    assert!(finding(&found, "ucx")["detail"].as_str().unwrap().contains("tcp/lo"), "{found}");
+    ["ucx-rdma", "ucx-cuda", "ucx-gdrcopy"]
+        .iter()
+        .for_each(|name| assert!(finding(&found, name)["found"].is_boolean()));
+    let missing = document("STREAMWIRE_UCX_LIBRARY=/nowhere/libucp.so info");
+    assert_eq!(finding(&missing, "ucx")["found"], false);
+    assert_eq!(missing["transfers"]["link"], "shared memory");
+}
+
+#[test]
+fn a_network_that_cannot_start_says_why() {
+    for (setting, cause) in [
+        ("UCX_LIBRARY=/nowhere/libucp.so", "/nowhere/libucp.so: cannot open shared object file"),
+        ("UCX_LIBRARY=/nowhere/libucp.so", "pip install streamwire[ucx]"),
+        ("UCX_LIBRARY=libm.so.6", "undefined symbol"),
+        ("INTERFACE=lo,eth99", "interface names \"eth99\", but UCX finds only these on this host"),
+        ("PROGRESS_CPUS=1023", "progress_cpus names CPU 1023"),
+    ] {
+        let output = streamwire(&format!(
+            "STREAMWIRE_LINK=ucx STREAMWIRE_{setting} bench latency --sizes 1 --rounds 1"
+        ));
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains(cause), "{setting}: {said}");
+    }
 }

@@ -76,6 +76,7 @@ impl Context {
             ("TLS", &*transports),
             ("NET_DEVICES", if wishes.loopback_only { "lo" } else { "all" }),
             ("TCP_RX_SEG_SIZE", &segment),
+            ("TCP_TX_SEG_SIZE", &segment),
             // A connect that blocks would hold up all other peers.
             ("TCP_CONN_NB", "y"),
             // With it, whoever connects may write to any address of this process.

@@ -5,11 +5,16 @@
 //!
 //! Frames are delivered with the worker locked, and the recipient then locks the endpoint. So a sender, which may hold
 //! the endpoint, never waits for the worker: it leaves its frame in the outbox for whoever has it.
+//!
+//! With `gpudirect`, UCX may copy on streams of its own, and then wait for as long as any stream is parked. Only the
+//! network's thread uses the worker in that case, so that the others can still end the waits.
 
 mod contact;
 mod line;
 mod lines;
 mod packet;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -178,8 +183,8 @@ impl Network {
     /// Has the outbox sent, by this thread or by the one that has the worker.
     pub fn flush(&self) {
         if self.has_mail.load(Ordering::Acquire) {
-            self.is_urgent.store(true, Ordering::Relaxed);
-            self.send_urgent();
+            self.is_urgent.store(true, Ordering::SeqCst);
+            if self.gpudirect.is_some() { self.rouse(Rest::Asleep) } else { self.send_urgent() }
         }
     }
 
@@ -201,7 +206,7 @@ impl Network {
         mut guard: MutexGuard<'_, Option<(Lines, VecDeque<Outgoing>)>>,
         action: impl FnOnce(&mut Lines) -> T,
     ) -> Option<T> {
-        let ((lines, spare), _current) = (guard.as_mut()?, self.gpudirect.map(Device::enter));
+        let (lines, spare) = guard.as_mut()?;
         let mut send = |lines: &mut Lines| {
             if self.has_mail.load(Ordering::Acquire) {
                 let mut outbox = self.outbox.lock();
@@ -231,6 +236,10 @@ impl Network {
     /// endpoint must be unlocked.
     pub fn poll(&self, recipient: &impl Recipient) -> bool {
         self.attended.store(true, Ordering::Relaxed);
+        if self.gpudirect.is_some() {
+            self.flush();
+            return false;
+        }
         let Some(guard) = self.lines.try_lock() else { return false };
         let had_mail = self.has_mail.load(Ordering::Relaxed);
         let changed = self.work(guard, |lines| lines.progress(recipient) | had_mail);
@@ -267,6 +276,7 @@ impl Network {
 
     /// The network's thread.
     pub fn serve(&self, recipient: &impl Recipient) {
+        let _current = self.gpudirect.map(Device::enter);
         let (mut idle, mut next_beat) = (Idle::default(), Instant::now() + self.beat);
         loop {
             let (now, leaving) = (Instant::now(), self.leaving.load(Ordering::Acquire));
@@ -278,7 +288,8 @@ impl Network {
                 self.with_lines(|lines| (lines.progress(recipient), lines.tick(limit)));
             }
             self.rest.store(Rest::StandingBack as u8, Ordering::SeqCst);
-            if self.attended.swap(false, Ordering::SeqCst) && !leaving {
+            let attended = self.attended.swap(false, Ordering::SeqCst);
+            if attended && !leaving && self.gpudirect.is_none() {
                 self.sleep(false, STAND_BACK);
                 continue;
             }
@@ -288,7 +299,7 @@ impl Network {
                 (lines.progress(recipient), lines.is_busy(), leaving && lines.are_over())
             };
             let Some((changed, busy, false)) = self.with_lines(look) else { break };
-            if changed {
+            if changed || attended {
                 idle.reset();
                 continue;
             }
@@ -298,14 +309,13 @@ impl Network {
             let mut lines = self.lines.lock();
             let armed =
                 lines.as_mut().is_some_and(|(lines, _)| lines.is_busy() == busy && lines.worker.arm());
-            self.rest.store(if busy { Rest::Awake } else { Rest::Asleep } as u8, Ordering::SeqCst);
+            self.rest.store(Rest::Asleep as u8, Ordering::SeqCst);
             drop(lines);
             self.send_urgent();
             if armed {
                 self.sleep(true, nap);
             }
         }
-        let _current = self.gpudirect.map(Device::enter);
         *self.lines.lock() = None;
     }
 

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(long_messages_between_all_ends).data_path(),
         case!(messages_of_many_chunks).data_path(),
         case!(a_shorter_message_leaves_the_rest).data_path(),
+        case!(a_message_may_end_in_any_chunk_of_its_receive).data_path(),
         case!(an_overlong_message_is_refused).data_path(),
         case!(statuses_tell_the_predicted_path).data_path(),
         case!(a_receive_takes_whatever_comes).data_path(),
@@ -123,6 +124,14 @@ fn a_shorter_message_leaves_the_rest(rank: &Rank) -> Outcome {
     let (mut trips, mut dice) = (trips(rank, &[0, 3, INLINE, EAGER, 20_001], rank.rounds(400)), Dice(1));
     trips.iter_mut().for_each(|trip| trip.room += dice.pick(&[1, 2000, 40_000]));
     travel(rank, &trips)
+}
+
+fn a_message_may_end_in_any_chunk_of_its_receive(rank: &Rank) -> Outcome {
+    let lengths = [1, (512 << 10) - 1, 512 << 10, (512 << 10) + 1, 640 << 10, (1 << 20) + 7, 3 << 20];
+    let (ends, offsets) = ([rank.usual_end(); 2], [0, 4]);
+    let trips = [3 << 20, 10 << 20]
+        .map(|room| lengths.map(|len| Trip { ends, send_first: false, len, room, offsets }));
+    travel(rank, trips.as_flattened())
 }
 
 fn an_overlong_message_is_refused(rank: &Rank) -> Outcome {

@@ -5,28 +5,32 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, result, sys};
 use streamwire::Reason;
 
+use crate::harness::setup::Setup;
 use crate::kit::*;
 
 const MAPPING_LIMIT: usize = 32 << 20;
 const BLOCK: usize = 4 << 20;
 
 pub fn cases() -> Vec<Case> {
+    fn maps(setup: &Setup) -> bool {
+        setup.is_local() && !setup.no_sm()
+    }
     let limited = |config: &mut streamwire::Config| config.mapping_limit = MAPPING_LIMIT as u64;
     vec![
         case!(cudarc_slices_and_views).gpu().data_path(),
         case!(managed_memory).gpu().data_path(),
         case!(virtual_memory).gpu().data_path(),
-        case!(shareable_chunks_go_direct_and_may_be_replaced).gpu().needs(|setup| !setup.no_sm()),
+        case!(shareable_chunks_go_direct_and_may_be_replaced).gpu().needs(maps),
         case!(a_reused_address_gives_fresh_data).gpu(),
         case!(freed_memory_stays_within_mapping_limit).gpu().configure(limited).needs(|setup| !setup.no_sm()),
         case!(past_mapping_limit_messages_are_staged)
             .gpu()
             .configure(|config| config.mapping_limit = 1 << 20)
-            .needs(|setup| !setup.no_sm() && !setup.threads()),
+            .needs(|setup| maps(setup) && !setup.threads()),
         case!(a_rank_that_is_always_parked_gets_staged_messages)
             .gpu()
             .configure(limited)
-            .needs(|setup| !setup.no_sm() && !setup.threads()),
+            .needs(|setup| maps(setup) && !setup.threads()),
         case!(a_stream_of_another_context_is_refused).gpu().needs(|setup| setup.threads()),
     ]
 }

@@ -24,7 +24,7 @@ pub fn cases() -> Vec<Case> {
             .ending(Ending::Death)
             .needs(cheap),
         case!(a_timed_out_buffer_gets_no_late_write).needs(|setup| !setup.no_sm()),
-        case!(a_queued_engine_copy_keeps_its_source).gpu().needs(Setup::no_sm),
+        case!(a_queued_engine_copy_keeps_its_source).gpu().needs(|setup| setup.no_sm() && setup.is_local()),
         case!(a_death_ends_every_wait).ending(Ending::Death),
         case!(a_death_leaves_other_peers_alone).ranks(3).ending(Ending::Death).needs(cheap),
         case!(what_was_sent_outlives_a_close).data_path(),

@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_host_message_over_4_gib)
             .cpu()
             .configure(|config| config.timeout = Some(Duration::from_secs(80)))
-            .needs(|setup| setup.name == "cpu-processes"),
+            .needs(|setup| ["cpu-processes", "cpu-ucx"].contains(&setup.name)),
         case!(a_device_message_over_4_gib).gpu().needs(|setup| setup.name == "gpu-kernels-mps"),
     ]
 }

@@ -15,6 +15,7 @@ mod interrupts;
 mod kernels;
 mod limits;
 mod matching;
+mod network;
 mod pair_failures;
 mod pair_matching;
 mod partitions;
@@ -51,6 +52,7 @@ pub fn all() -> Vec<Case> {
         interrupts::cases,
         pair_failures::cases,
         pair_matching::cases,
+        network::cases,
     ];
     topics.into_iter().flat_map(|cases| cases()).collect()
 }

@@ -54,7 +54,13 @@ fn a_timeout_is_final_at_both_ends(rank: &Rank) -> Outcome {
         }
         rank.side.meet()?;
         if rank.leads() {
-            assert_fails(start_and_finish(rank, order, &request), &[Aborted], "rank 1 gave the request up");
+            // Over a network, the round that the receiver has room for may leave before the news comes.
+            let rounds = if rank.setup.is_local() { 1 } else { 2 };
+            assert_fails(
+                (0..rounds).try_for_each(|_| start_and_finish(rank, order, &request)),
+                &[Aborted],
+                "rank 1 gave the request up",
+            );
         }
         request.free()?;
         rank.drain(order)?;

@@ -51,6 +51,7 @@ fn an_early_report_still_fails_what_is_behind(rank: &Rank) -> Outcome {
 
 fn a_refused_barrier_holds_nobody(rank: &Rank) -> Outcome {
     let buffer = rank.blank(Kind::Vec, INLINE)?;
+    rank.barrier()?;
     rank.side.meet()?;
     rank.with_timeout(BRIEF).on(&rank.cpu).recv(&buffer, rank.peer(), 9)?;
     thread::sleep(5 * BRIEF);

@@ -1,0 +1,143 @@
+//! What is particular to ranks that UCX reaches.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use streamwire::{MemoryKind, Path, Reason};
+
+use crate::harness::setup::{Network, Setup};
+use crate::harness::side::eventually;
+use crate::kit::*;
+
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub fn cases() -> Vec<Case> {
+    let impatient = |config: &mut streamwire::Config| config.peer_timeout = Some(PEER_TIMEOUT);
+    let remote = |setup: &Setup| !setup.is_local();
+    vec![
+        case!(paths_and_local_ranks_follow_the_hosts).ranks(4).needs(|setup| setup.network == Network::Mixed),
+        case!(a_silent_peer_is_lost)
+            .cpu()
+            .configure(impatient)
+            .needs(|setup| !setup.is_local() && !setup.threads()),
+        case!(an_idle_peer_is_not_lost).cpu().configure(impatient).needs(|setup| setup.name == "cpu-ucx"),
+        case!(a_receive_may_come_at_any_point_of_its_message).data_path().needs(remote),
+        case!(a_receive_that_times_out_midway_gets_no_late_write).cpu().needs(remote),
+        case!(signal_handlers_are_the_programs).cpu().needs(remote),
+        case!(progress_threads_are_pinned)
+            .cpu()
+            .configure(|config| config.progress_cpus = vec![first_cpu()])
+            .needs(|setup| !setup.is_local() && !setup.threads()),
+    ]
+}
+
+fn paths_and_local_ranks_follow_the_hosts(rank: &Rank) -> Outcome {
+    assert_eq!(rank.local_rank(), [0, 0, 1, 0][rank.rank()]);
+    for peer in (0..rank.size()).filter(|&peer| peer != rank.rank()) {
+        let paths = rank.path(peer)?;
+        let path = paths.route(MemoryKind::SharedHost, MemoryKind::SharedHost, LONG).send_first;
+        let is_near = peer.div_ceil(2) == rank.rank().div_ceil(2);
+        let expected =
+            if is_near { ("shared memory", Path::Direct) } else { ("UCX", Path::Staged(Reason::OtherHost)) };
+        assert_eq!((paths.link(), path), expected);
+    }
+    Ok(())
+}
+
+/// Rank 0 stops, and rank 1 sends it more than the network holds.
+fn a_silent_peer_is_lost(rank: &Rank) -> Outcome {
+    let mut pid = [std::process::id()];
+    rank.broadcast(&mut pid, 0)?;
+    rank.side.meet()?;
+    if rank.leads() {
+        // SAFETY: it has no preconditions.
+        unsafe { libc::raise(libc::SIGSTOP) };
+        assert_fails(rank.recv(&mut [0u8], 1, 3), &[ErrorKind::PeerLost], "rank 1");
+    } else {
+        let stat = format!("/proc/{}/stat", pid[0]);
+        assert!(eventually(|| fs::read_to_string(&stat).is_ok_and(|stat| stat.contains(") T "))));
+        let outcomes = [rank.send(&vec![0u8; 64 << 20], 0, 0), rank.recv(&mut [0u8], 0, 1).map(drop)];
+        // SAFETY: as above.
+        unsafe { libc::kill(pid[0] as i32, libc::SIGCONT) };
+        for outcome in outcomes {
+            assert_fails(outcome, &[ErrorKind::PeerLost], "rank 0 has been silent for peer_timeout (2s)");
+        }
+    }
+    Ok(())
+}
+
+fn an_idle_peer_is_not_lost(rank: &Rank) -> Outcome {
+    rank.barrier()?;
+    thread::sleep(2 * PEER_TIMEOUT);
+    Ok(rank.barrier()?)
+}
+
+/// What has come by then is staged, and the rest goes straight to its place.
+fn a_receive_may_come_at_any_point_of_its_message(rank: &Rank) -> Outcome {
+    const LEN: usize = (9 << 20) + 5;
+    let mut dice = Dice(5);
+    for seed in 0..12 {
+        let (end, delay) = (dice.pick(&rank.main_ends()), Duration::from_micros(dice.below(4000) as u64));
+        rank.trying((end, delay));
+        let buffer =
+            if rank.leads() { rank.filled(end.kind, LEN, seed)? } else { rank.blank(end.kind, LEN)? };
+        rank.side.meet()?;
+        if rank.leads() {
+            rank.at(end).send(&buffer, 1, 0)?.finish()?;
+        } else {
+            thread::sleep(delay);
+            rank.at(end).recv(&buffer, 0, 0)?.finish()?;
+        }
+        assert_holds(&buffer, seed)?;
+    }
+    Ok(())
+}
+
+fn a_receive_that_times_out_midway_gets_no_late_write(rank: &Rank) -> Outcome {
+    let mut data = vec![u8::from(rank.leads()); 128 << 20];
+    rank.barrier()?;
+    if rank.leads() {
+        rank.send(&data, 1, 0)?;
+    } else {
+        rank.probe(0, 0)?;
+        // Only a rank that is held up for long finds all of it there.
+        match rank.with_timeout(Duration::from_millis(1)).recv(&mut data, 0, 0) {
+            Ok(_) => assert!(data.iter().all(|&byte| byte == 1)),
+            late => _ = assert_fails(late, &[ErrorKind::Timeout], "tag 0"),
+        }
+        data.fill(BLANK);
+    }
+    rank.barrier()?;
+    assert!(rank.leads() || data.iter().all(|&byte| byte == BLANK));
+    Ok(())
+}
+
+fn signal_handlers_are_the_programs(_: &Rank) -> Outcome {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).ok_or("no SigCgt")?;
+    let caught = u64::from_str_radix(caught.trim(), 16)?;
+    assert!([libc::SIGHUP, libc::SIGILL, libc::SIGFPE].iter().all(|signal| caught >> (signal - 1) & 1 == 0));
+    Ok(())
+}
+
+fn first_cpu() -> usize {
+    let allowed = rustix::thread::sched_getaffinity(None).expect("a thread has CPUs");
+    (0..).find(|&cpu| allowed.is_set(cpu)).expect("a thread has CPUs")
+}
+
+fn progress_threads_are_pinned(_: &Rank) -> Outcome {
+    let field = |status: &str, name| {
+        status.lines().find_map(|line| line.strip_prefix(name)).map(|text| text.trim().to_owned())
+    };
+    let statuses = fs::read_dir("/proc/self/task")?
+        .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+    let cpus: Vec<_> = statuses
+        .filter(|status| {
+            field(status, "Name:")
+                .is_some_and(|name| ["sw-progress", "sw-pairs", "sw-network"].contains(&&*name))
+        })
+        .filter_map(|status| field(&status, "Cpus_allowed_list:"))
+        .collect();
+    assert_eq!(cpus, vec![first_cpu().to_string(); 3]);
+    Ok(())
+}
