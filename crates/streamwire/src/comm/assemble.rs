@@ -106,9 +106,12 @@ pub(crate) fn assemble(
 
     let neighbour = cards[roommates[(local_rank + 1) % roommates.len()]].process;
     let readable = !config.single_copy || single_copy::probe(neighbour);
-    let ((), readable) = ranks.step(|| Ok(((), readable)))?;
+    let ((), findings) = ranks.step(|| Ok(((), (readable, key.fingerprint()))))?;
+    if let Some(other) = findings.iter().position(|(_, fingerprint)| *fingerprint != findings[0].1) {
+        return Err(Error::invalid(format_args!("rank {other} has another secret than rank 0")));
+    }
     // A process admits only one ancestor, so what the program or its MPI has chosen stays if it serves.
-    if config.single_copy && roommates.iter().any(|&other| !readable[other]) {
+    if config.single_copy && roommates.iter().any(|&other| !findings[other].0) {
         single_copy::launcher().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
     }
 
@@ -256,4 +259,34 @@ pub(super) fn current_gpu(config: &Config) -> Option<usize> {
     let has_driver = config.device == config::Device::Auto && is_loaded() && gpus().is_ok();
     // SAFETY: the driver is running, and the pointer is to a local.
     (has_driver && unsafe { sys::cuCtxGetDevice(&mut ordinal) }.result().is_ok()).then_some(ordinal as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn ranks_with_different_secrets_are_told_so() {
+        let (table, barrier) = (Mutex::new(vec![String::new(); 2]), Barrier::new(2));
+        let join = |rank: usize| {
+            let config = Config { device: config::Device::None, ..Config::default() };
+            assemble(Ok(config), Seat { secret: Some(vec![rank as u8]), ..Seat::new(rank, 2) }, |mine| {
+                table.lock()[rank] = mine.into();
+                barrier.wait();
+                let all = table.lock().clone();
+                barrier.wait();
+                Ok(all)
+            })
+        };
+        for outcome in thread::scope(|scope| {
+            [0, 1].map(|rank| scope.spawn(move || join(rank))).map(|one| one.join().unwrap())
+        }) {
+            assert_eq!(outcome.unwrap_err().to_string(), "rank 1 has another secret than rank 0");
+        }
+    }
 }

@@ -1,9 +1,11 @@
 //! Joining a job that something else has started, through an allgather that the program supplies.
 
 use std::io;
+use std::os::unix::ffi::OsStringExt;
 
 use super::Comm;
 use super::assemble::{MAX_SAYING, Seat, assemble, garbled};
+use crate::bootstrap::secret;
 use crate::config::Config;
 use crate::error::{Attempt, Result};
 
@@ -12,7 +14,8 @@ use crate::error::{Attempt, Result};
 ///
 /// Every rank calls it. It calls `allgather(mine, all)` a few times, with `mine` equally long on every rank, and
 /// that must fill `all` with each rank's bytes in rank order. It is not kept, and `init_timeout` does not limit it.
-/// The ranks may be on several hosts. It carries the job's key, so strangers must not be able to read it.
+/// The ranks may be on several hosts. It carries the job's key, so either strangers must not be able to read it, or
+/// `STREAMWIRE_SECRET` must be set.
 ///
 /// A failure on one rank fails the call on all, unless it is `allgather` that fails. With `device=auto`, a thread
 /// that has a current CUDA context keeps that GPU.
@@ -42,7 +45,8 @@ pub fn join_with(
     allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Comm> {
     let mut allgather = allgather;
-    let seat = Seat { keeps_context: true, ..Seat::new(rank, size) };
+    let secret = std::env::var_os(secret::VARIABLE).map(OsStringExt::into_vec);
+    let seat = Seat { keeps_context: true, secret, ..Seat::new(rank, size) };
     assemble(config, seat, |mine| gather_texts(size, &mut allgather, mine))
 }
 

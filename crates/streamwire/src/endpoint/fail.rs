@@ -317,7 +317,8 @@ impl State {
         let held = !gone
             && !transfer.released
             && transfer.slots(&endpoint.shared).any(|(slot, end)| slot.is_held(end));
-        if !transfer.copying && !held && !(transfer.by_cpu() && transfer.is_lent()) {
+        let in_use = transfer.copying || transfer.by_cpu() && transfer.is_lent();
+        if !in_use && !held {
             if transfer.role == Role::Expect && !transfer.released {
                 // A copy that is queued goes ahead, and must not bring an older message.
                 transfer.clear_landing(endpoint, 0);

@@ -7,7 +7,7 @@ use super::peer::Fate;
 use crate::error::{Error, ErrorKind};
 
 /// Processes that start the ranks of one job on a host, and nothing else.
-const LAUNCHERS: [&str; 9] = [
+const LAUNCHERS: [&str; 10] = [
     "hydra_pmi_proxy",
     "mpiexec",
     "mpirun",
@@ -15,6 +15,7 @@ const LAUNCHERS: [&str; 9] = [
     "orterun",
     "prted",
     "prterun",
+    "pt_elastic",
     "slurmstepd",
     "sw-keeper",
 ];

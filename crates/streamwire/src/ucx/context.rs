@@ -20,6 +20,10 @@ pub(crate) fn network_device(entry: &str) -> Option<(&str, &str)> {
     entry.split_once('/').filter(|(name, _)| *name != "self" && !LOCAL.contains(name) && !GPU.contains(name))
 }
 
+pub(crate) fn has_rdma(transports: &[String]) -> bool {
+    transports.iter().filter_map(|entry| network_device(entry)).any(|(name, _)| name != "tcp")
+}
+
 /// The UCX that ranks load.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -70,6 +74,7 @@ impl Context {
         let is_unwanted = |name: &&str| LOCAL.contains(name) || !wishes.device_memory && GPU.contains(name);
         let unwanted: Vec<_> =
             present.iter().filter_map(|name| name.split('/').next()).filter(is_unwanted).collect();
+        let wants_rdma = !wishes.loopback_only || config.interface.is_some();
         let transports = if unwanted.is_empty() { "all".into() } else { format!("^{}", unwanted.join(",")) };
         let segment = wishes.segment.to_string();
         let defaults = [
@@ -77,6 +82,9 @@ impl Context {
             ("NET_DEVICES", if wishes.loopback_only { "lo" } else { "all" }),
             ("TCP_RX_SEG_SIZE", &segment),
             ("TCP_TX_SEG_SIZE", &segment),
+            // TCP sends straight from the caller's memory in any case. A connection that is closed in the middle of its
+            // "zero copy" makes UCX use freed memory once the peer closes too.
+            ("ZCOPY_THRESH", if wants_rdma && has_rdma(&present) { "auto" } else { "inf" }),
             // A connect that blocks would hold up all other peers.
             ("TCP_CONN_NB", "y"),
             // With it, whoever connects may write to any address of this process.
@@ -141,10 +149,6 @@ impl Context {
         resources.filter_map(|line| line.split_whitespace().last().map(str::to_owned)).collect()
     }
 
-    pub fn has_rdma(&self) -> bool {
-        self.transports().iter().filter_map(|entry| network_device(entry)).any(|(name, _)| name != "tcp")
-    }
-
     /// Registers device memory. Its CUDA context must be current.
     ///
     /// # Safety
@@ -162,10 +166,8 @@ impl Context {
         };
         let mut handle = null_mut();
         // SAFETY: the caller vouches for the memory, and the pointers are to locals.
-        self.ucx.check(
-            unsafe { self.ucx.api.ucp_mem_map(self.handle, &params, &mut handle) },
-            "register GPU memory",
-        )?;
+        let status = unsafe { self.ucx.api.ucp_mem_map(self.handle, &params, &mut handle) };
+        self.ucx.check(status, "register GPU memory")?;
         Ok(Registration { context: Arc::clone(self), handle: handle as usize })
     }
 }

@@ -84,10 +84,8 @@ impl Request {
     /// `None` while UCX uses its memory.
     pub fn outcome(&self) -> Option<Result<(), String>> {
         // SAFETY: it is a request that has not been freed.
-        match self
-            .status_at_once()
-            .unwrap_or_else(|| unsafe { self.ucx.api.ucp_request_check_status(self.handle) })
-        {
+        let ask = || unsafe { self.ucx.api.ucp_request_check_status(self.handle) };
+        match self.status_at_once().unwrap_or_else(ask) {
             sys::UCS_INPROGRESS => None,
             sys::UCS_OK => Some(Ok(())),
             status => Some(Err(self.ucx.describe(status))),
@@ -135,10 +133,8 @@ impl Worker {
         };
         let (ucx, mut handle) = (context.ucx, null_mut());
         // SAFETY: the context is live, and the pointers are to locals.
-        ucx.check(
-            unsafe { ucx.api.ucp_worker_create(context.handle, &params, &mut handle) },
-            "open its devices",
-        )?;
+        let status = unsafe { ucx.api.ucp_worker_create(context.handle, &params, &mut handle) };
+        ucx.check(status, "open its devices")?;
         let worker = Self { handle, mailbox: Rc::default(), context: Arc::clone(context) };
         let params = sys::ucp_am_handler_param_t {
             field_mask: (sys::UCP_AM_HANDLER_PARAM_FIELD_ID

@@ -11,7 +11,7 @@ use crate::config::{Config, ZeroCopy};
 use crate::cuda::device::Device;
 use crate::error::{Error, Result};
 use crate::link::place::host_name;
-use crate::ucx::{Context, Wishes, Worker, network_device};
+use crate::ucx::{Context, Wishes, Worker, has_rdma, network_device};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Contact {
@@ -63,7 +63,7 @@ impl Opening {
             format!("{} ({})", config.host.clone().unwrap_or_else(host_name), interfaces(&transports));
         let contact = Contact { address: worker.address()?, whereabouts, peer_timeout: config.peer_timeout };
         let zero_copy =
-            config.zero_copy == ZeroCopy::On || config.zero_copy == ZeroCopy::Auto && context.has_rdma();
+            config.zero_copy == ZeroCopy::On || config.zero_copy == ZeroCopy::Auto && has_rdma(&transports);
         Ok(Self { worker, context, gpudirect, zero_copy, contact })
     }
 }

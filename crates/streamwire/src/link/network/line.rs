@@ -287,9 +287,10 @@ impl Line {
                     break;
                 }
                 Berth::Nowhere => {}
-                // SAFETY: a landing keeps its memory until it is dropped.
                 Berth::At(landing) => {
-                    self.fetches.push_back((unsafe { worker.fetch(offer, &landing.extent) }, landing))
+                    // SAFETY: a landing keeps its memory until it is dropped.
+                    let request = unsafe { worker.fetch(offer, &landing.extent) };
+                    self.fetches.push_back((request, landing));
                 }
             }
         }

@@ -19,6 +19,11 @@ impl JobKey {
         Self(hasher.update(bytemuck::bytes_of(&nonce)).update(secret).finalize().into())
     }
 
+    /// Lets ranks see that they have the same key, and tells nothing of it.
+    pub fn fingerprint(&self) -> u32 {
+        self.token(u32::MAX, u32::MAX).0 as u32
+    }
+
     /// What proves a packet to be from `source`, to `destination`, in this job.
     pub(super) fn token(&self, source: u32, destination: u32) -> Token {
         let hash = blake3::keyed_hash(&self.0, bytemuck::bytes_of(&[source, destination]));
