@@ -333,6 +333,8 @@ fn a_network_that_cannot_start_says_why() {
         ("UCX_LIBRARY=/nowhere/libucp.so", "pip install streamwire[ucx]"),
         ("UCX_LIBRARY=libm.so.6", "undefined symbol"),
         ("INTERFACE=lo,eth99", "interface names \"eth99\", but UCX finds only these on this host"),
+        ("INTERFACE=lo UCX_TLS=self,posix", "UCX finds only these"),
+        ("HOST=elm UCX_TLS=self,posix", "leave UCX no network"),
         ("PROGRESS_CPUS=1023", "progress_cpus names CPU 1023"),
     ] {
         let output = streamwire(&format!(

@@ -1,11 +1,10 @@
 //! Joining a job that something else has started, through an allgather that the program supplies.
 
 use std::io;
-use std::os::unix::ffi::OsStringExt;
 
 use super::Comm;
 use super::assemble::{MAX_SAYING, Seat, assemble, garbled};
-use crate::bootstrap::secret;
+use crate::bootstrap::secret::{self, Secret};
 use crate::config::Config;
 use crate::error::{Attempt, Result};
 
@@ -45,7 +44,9 @@ pub fn join_with(
     allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Comm> {
     let mut allgather = allgather;
-    let secret = std::env::var_os(secret::VARIABLE).map(OsStringExt::into_vec);
+    let secret = std::env::var_os(secret::VARIABLE).map(|_| Secret::find()).transpose();
+    let config = secret.clone().and(config);
+    let secret = secret.ok().flatten().map(|secret| secret.bytes().to_vec());
     let seat = Seat { keeps_context: true, secret, ..Seat::new(rank, size) };
     assemble(config, seat, |mine| gather_texts(size, &mut allgather, mine))
 }

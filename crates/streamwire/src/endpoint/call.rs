@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use streamwire_proto::board::ENTRIES;
 use streamwire_proto::key::Key;
-
+use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{Form, Order};
 
 use super::Endpoint;
@@ -232,7 +232,18 @@ impl Endpoint {
         }
 
         let (mut works, mut quick, mut stalled) = (Scratch::<Work>::borrow(&WORK_LIST), None, None);
-        for entry in entries.iter_mut().filter(|entry| !entry.null) {
+        // Sends over the network get room as their receives are posted, so receives that take none go first.
+        let receives_lead = !alone
+            && entries.iter().any(|entry| entry.reach.shared.is_err())
+            && entries.iter().all(|entry| entry.what.sends || entry.local().memory != Memory::Device);
+        let count = entries.len();
+        for (early, index) in
+            (if receives_lead { 0 } else { count }..2 * count).map(|turn| (turn < count, turn % count))
+        {
+            let entry = &mut entries[index];
+            if entry.null || early != (receives_lead && !entry.what.sends) {
+                continue;
+            }
             let posted = self.persist(entry.what, entry.deadline, alone, &mut stalled, |state| {
                 entry.posted = state.try_post(self, entry)?;
                 if let Posted::Pending(id) = entry.posted {

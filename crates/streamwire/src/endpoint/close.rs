@@ -127,17 +127,17 @@ impl Endpoint {
                 state.orphan(Failure::new(error));
             }
         }
-        self.leave()
+        self.leave(true, if interrupt::has_fired() { Some(Instant::now()) } else { deadline })
     }
 
     /// Leaves the job without a word, so that the peers take this rank for dead.
     pub fn desert(&self) {
         self.abort(&Error::new(ErrorKind::Closed, "this rank has left the job after a failure"));
         self.state.lock().closing = true;
-        self.leave().iter().for_each(|failure| _ = failure.report());
+        self.leave(false, Some(Instant::now())).iter().for_each(|failure| _ = failure.report());
     }
 
-    fn leave(&self) -> Vec<Arc<Failure>> {
+    fn leave(&self, in_order: bool, deadline: Option<Instant>) -> Vec<Arc<Failure>> {
         self.shared.file.seal();
         let mut state = self.state.lock();
         state.staged_on_device().for_each(|slot| self.shared.slot(slot).close(Why::Closed.at(self.rank)));
@@ -146,18 +146,19 @@ impl Endpoint {
             std::mem::forget(op.lease.take());
         }
         state.kept.drain(..).filter(|(point, _)| !point.is_reached()).for_each(std::mem::forget);
-        let unreported = std::mem::take(&mut state.unreported);
         drop(state);
-        self.stop_threads();
+        self.stop_threads(in_order, deadline);
+        let unreported = std::mem::take(&mut self.state.lock().unreported);
         unreported.into_iter().filter(|failure| !failure.is_seen()).collect()
     }
 
-    pub(super) fn stop_threads(&self) {
+    /// Peers over the network have until `deadline` to answer the goodbye.
+    pub(super) fn stop_threads(&self, in_order: bool, deadline: Option<Instant>) {
         self.state.lock().stopped = true;
         self.stop_pairs();
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut();
-        self.network.as_ref().inspect(|network| network.leave());
+        self.network.as_ref().inspect(|network| network.leave(in_order, deadline));
         let current = std::thread::current().id();
         // A task that the progress thread has woken may be the one that closes.
         for thread in std::mem::take(&mut *self.threads.lock())

@@ -125,6 +125,43 @@ impl State {
         }
     }
 
+    /// Matches a message from the network at once if it can, so that the pieces which follow find their receive.
+    pub fn take_from_network(
+        &mut self,
+        endpoint: &Endpoint,
+        envelope: Envelope,
+        inbound: Option<Arc<Inbound>>,
+        bytes: &[u8],
+    ) {
+        let board = self
+            .arrivals
+            .is_empty()
+            .then(|| endpoint.shared.control().board.try_lock(endpoint.rank))
+            .flatten();
+        let receive = board.as_ref().and_then(|board| board.take(&envelope));
+        if let Some(id) =
+            receive.filter(|&id| self.receive_in_place(id, &envelope, |out| out.copy_from_slice(bytes)))
+        {
+            self.unpost(id);
+            self.count_received(endpoint, &envelope);
+            self.try_conclude(endpoint, id);
+            return;
+        }
+        let payload = match inbound {
+            Some(inbound) => Payload::Wire(inbound),
+            None if envelope.body == Body::Inline => {
+                let mut copy = self.spare_payloads.pop().unwrap_or_default();
+                bytes.clone_into(&mut copy);
+                Payload::Inline(copy)
+            }
+            None => Payload::None,
+        };
+        match board {
+            Some(_) => self.sort(endpoint, receive, Message { envelope, payload }),
+            None => self.arrivals.push_back(Message { envelope, payload }),
+        }
+    }
+
     /// The shortest way for an inline message: `fill` puts it in the buffer of a receive that is ready for it.
     fn receive_in_place(&mut self, id: OpId, envelope: &Envelope, fill: impl FnOnce(&mut [u8])) -> bool {
         let op = self.op(id);

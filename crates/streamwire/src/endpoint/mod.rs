@@ -128,7 +128,7 @@ impl Endpoint {
                     .map_or(Ok(()), |_| endpoint.spawn("sw-network", cpu, Self::serve_network))
             });
         if let Err(error) = started {
-            endpoint.stop_threads();
+            endpoint.stop_threads(false, None);
             return Err(error);
         }
         let mut all = ALL.lock();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::board::Locked;
-use streamwire_proto::ring::Ring;
+use streamwire_proto::ring::{INLINE_LIMIT, Ring};
 use streamwire_proto::schedule::Order;
 
 use super::Endpoint;
@@ -94,7 +94,11 @@ impl State {
         };
         // Waking a thread for a message would take longer than the network does.
         let awaits_network = self.prompt_receives > 0 && endpoint.network.is_some();
-        !self.doomed.is_empty() || self.chores || awaits_network || self.active.iter().any(unattended)
+        !self.doomed.is_empty()
+            || self.chores
+            || !self.arrivals.is_empty()
+            || awaits_network
+            || self.active.iter().any(unattended)
     }
 
     /// How long a thread may sleep before something that rings no bell needs a look.
@@ -118,7 +122,8 @@ impl Endpoint {
                 state.finish_job(self, &job, result);
             }
         }
-        if self.network.is_some() {
+        // A pass that has done something may be the last of its wait, and a poll is a system call.
+        if self.network.as_ref().is_some_and(|network| !changed || network.has_mail()) {
             changed |= MutexGuard::unlocked(state, || self.poll_network());
         }
         if changed {
@@ -283,6 +288,7 @@ impl Endpoint {
 
     fn give_up_memory(&self, state: &mut State) {
         state.reclaim_all(self);
+        state.spare_payloads.retain(|spare| spare.capacity() <= INLINE_LIMIT);
         state.stock.host.trim(self.config.staging_limit);
         state.stock.device.trim(self.config.staging_limit);
         for start in self.shared.file.take_released() {

@@ -1,11 +1,12 @@
 //! Messages to and from ranks that the network reaches.
 //!
-//! A short message from host memory is one frame. Any other is an envelope, sent when its call is made, and then
+//! A short message from host memory that is ready is one frame. Any other is an envelope, sent when its call is made, and then
 //! pieces. The sender holds a share of its limits until it learns that the message has met its receive: from the
 //! next envelope that comes back, or by asking once it is at a limit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::key::Key;
@@ -17,10 +18,12 @@ use super::Endpoint;
 use super::cpu::SHORT;
 use super::entry::Entry;
 use super::fail::Why;
-use super::inbox::{Message, Payload};
+
 use super::op::{Role, Transfer};
 use super::state::State;
 use super::stock::Stall;
+use crate::error::{Error, ErrorKind};
+use crate::failure::Failure;
 use crate::link::frame::Frame;
 use crate::link::inbound::{Inbound, Place, Refusal};
 use crate::link::network::{Berth, Contact, Ending, Landing, Loan, Recipient};
@@ -106,11 +109,11 @@ pub(super) struct Outbound {
 }
 
 impl State {
-    /// Sends a short message, or with no `bytes` word that one has failed.
-    pub fn send_whole(&mut self, peer: &Peer, key: Key, bytes: Option<&[u8]>) {
-        let Tally { count, bytes: settled } = self.channel(peer.rank).ledger.announce(0);
-        let (context, tag, failed) = (key.context.into(), key.tag.into(), bytes.is_none().into());
-        peer.send(Frame::Whole { context, tag, failed, count, bytes: settled }, bytes.unwrap_or_default());
+    /// Counts a message that is one frame, or word that one has `failed`. The frame has to be the next to go.
+    pub fn announce_whole(&mut self, peer: &Peer, key: Key, share: u64, failed: bool) -> Frame {
+        self.stock.charge(share);
+        let Tally { count, bytes } = self.channel(peer.rank).ledger.announce(share);
+        Frame::Whole { context: key.context.into(), tag: key.tag.into(), failed: failed.into(), count, bytes }
     }
 
     /// Queues the envelope of a message. The call flushes it, unless the progress thread is going to.
@@ -171,41 +174,45 @@ impl Endpoint {
         self.network.as_deref().inspect(|network| network.stand_down());
     }
 
-    fn take_envelope(&self, peer: &Peer, frame: Frame, payload: &[u8]) {
+    /// Fails a close whose last messages may not have reached `rank`.
+    fn report_unconfirmed(&self, rank: u32, waited: Duration) {
         let mut state = self.state.lock();
-        let (context, tag, len, body, payload) = match frame {
-            Frame::Whole { context, tag, failed: 0, count, bytes } => {
-                state.settle(peer.rank, count, bytes);
-                let mut copy = state.spare_payloads.pop().unwrap_or_default();
-                payload.clone_into(&mut copy);
-                (context, tag, copy.len() as u64, Body::Inline, Payload::Inline(copy))
-            }
-            Frame::Whole { context, tag, count, bytes, .. } => {
-                state.settle(peer.rank, count, bytes);
-                (context, tag, 0, Body::Failed, Payload::None)
-            }
-            Frame::Envelope { context, tag, len, offered, count, bytes } => {
-                state.settle(peer.rank, count, bytes);
-                (context, tag, len, Body::Offered(0), Payload::Wire(Inbound::new(len, offered != 0)))
-            }
-            Frame::Captured { context, tag, len, request, count, bytes } => {
-                state.settle(peer.rank, count, bytes);
-                (context, tag, len, Body::Captured(request as u32), Payload::None)
-            }
-            _ => return,
+        let ledger = &state.channel(rank).ledger;
+        if ledger.sent != ledger.settled && state.channel(self.rank).fate == Fate::Closing {
+            let cause = format!(
+                "close: rank {rank} did not confirm within {waited:.1?} that it has all its messages"
+            );
+            state.orphan(Failure::new(Error::new(ErrorKind::Timeout, cause)));
+        }
+    }
+
+    fn take_envelope(&self, peer: &Peer, frame: Frame, payload: &[u8]) {
+        let (Frame::Whole { context, tag, count, bytes, .. }
+        | Frame::Envelope { context, tag, count, bytes, .. }
+        | Frame::Captured { context, tag, count, bytes, .. }) = frame
+        else {
+            return;
         };
+        let (len, body, path) = match frame {
+            Frame::Whole { failed: 0, .. } => (payload.len() as u64, Body::Inline, peer.staged()),
+            Frame::Envelope { len, .. } => (len, Body::Offered(0), peer.staged()),
+            Frame::Captured { len, request, .. } => (len, Body::Captured(request as u32), Path::Replayed),
+            _ => (0, Body::Failed, peer.staged()),
+        };
+        let key = Key { context: context as u32, source: peer.rank, tag: tag as u32 };
+        let envelope = Envelope { key, len, body, path, claim: None };
+
+        let mut state = self.state.lock();
+        state.settle(peer.rank, count, bytes);
         let ledger = &mut state.channel(peer.rank).ledger;
         ledger.heard += 1;
-        if let Payload::Wire(inbound) = &payload {
-            ledger.arriving.insert(ledger.heard, Arc::clone(inbound));
-        }
-        let key = Key { context: context as u32, source: peer.rank, tag: tag as u32 };
-        let path = if matches!(body, Body::Captured(_)) { Path::Replayed } else { peer.staged() };
-        state
-            .arrivals
-            .push_back(Message { envelope: Envelope { key, len, body, path, claim: None }, payload });
-        // At once, so that the pieces which follow find their receive.
-        state.tend(self);
+        let inbound = if let Frame::Envelope { offered, .. } = frame {
+            Some(Inbound::new(len, offered != 0))
+        } else {
+            None
+        };
+        ledger.arriving.extend(inbound.clone().map(|inbound| (ledger.heard, inbound)));
+        state.take_from_network(self, envelope, inbound, payload);
         self.hand_over(&state);
         drop(state);
         self.shared.control().ring(Some(Urgency::Routine));
@@ -327,13 +334,18 @@ impl Recipient for Endpoint {
 
     fn repaid(&self) {
         self.shared.control().ring(Some(Urgency::Routine));
+        self.shared.control().ring_pairs(Urgency::Routine);
     }
 
     fn parted(&self, rank: u32, ending: Ending, contact: &Contact) {
+        if let Ending::Silent(time) = ending {
+            self.report_unconfirmed(rank, time);
+        }
         let (fate, why) = match (self.peer(rank), ending) {
-            (Some(peer), _) if peer.fate.get() == Fate::Closing => (Fate::Closed, None),
-            (Some(_), Ending::Goodbye) => (Fate::Died, None),
-            (None, Ending::Goodbye) => (Fate::Closed, None),
+            (Some(peer), Ending::Goodbye { .. } | Ending::Broken(_)) if peer.fate.get() == Fate::Closing => {
+                (Fate::Closed, None)
+            }
+            (_, Ending::Goodbye { in_order }) => (if in_order { Fate::Closed } else { Fate::Died }, None),
             (Some(_), Ending::Silent(time)) => (
                 Fate::Died,
                 Some(format!(

@@ -62,7 +62,7 @@ impl State {
     ) -> Result<(), Stall> {
         self.room(endpoint, peer, bytes.map_or(u64::MAX, |_| endpoint.config.unreceived_limit))?;
         if peer.memory.is_none() {
-            self.send_whole(peer, key, bytes);
+            peer.send(self.announce_whole(peer, key, 0, bytes.is_none()), bytes.unwrap_or_default());
             return Ok(());
         }
         let (body, bytes) = bytes.map_or((Body::Failed, &[][..]), |bytes| (Body::Inline, bytes));

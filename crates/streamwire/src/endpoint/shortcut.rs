@@ -25,11 +25,30 @@ impl Endpoint {
 
     /// Says whether the message is sent.
     pub fn send_at_once(&self, context: u32, rank: usize, tag: u32, bytes: &[u8]) -> bool {
-        let peer = rank.try_into().ok().and_then(|rank| self.peer(rank));
-        let Some(peer) = peer.filter(|peer| self.sends_whole(peer, bytes.len() as u64)) else { return false };
+        let Some(peer) = rank.try_into().ok().and_then(|rank| self.peer(rank)) else { return false };
+        let (key, len) = (Key { context, source: self.rank, tag }, bytes.len() as u64);
+        if peer.memory.is_none() {
+            return self.transmit_at_once(peer, key, bytes);
+        }
+        if !self.policy.inlines(peer.reach, len) {
+            return false;
+        }
         let mut state = self.state.lock();
-        state.is_calm(peer)
-            && state.send_inline(self, peer, Key { context, source: self.rank, tag }, Some(bytes)).is_ok()
+        state.is_calm(peer) && state.send_inline(self, peer, key, Some(bytes)).is_ok()
+    }
+
+    fn transmit_at_once(&self, peer: &Peer, key: Key, bytes: &[u8]) -> bool {
+        let mut state = self.state.lock();
+        let has_room = state.is_calm(peer) && state.room(self, peer, self.config.unreceived_limit).is_ok();
+        let Some(share) = state.stock.admit(bytes.len() as u64, &self.config).ok().filter(|_| has_room)
+        else {
+            return false;
+        };
+        let Some(send) = peer.network().take_turn(bytes.len()) else { return false };
+        let frame = state.announce_whole(peer, key, share, false);
+        drop(state);
+        send(peer.rank, frame, bytes);
+        true
     }
 
     /// Takes an inline message that is here or comes within moments. The receive is not posted meanwhile.

@@ -56,8 +56,8 @@ frames! {
     // Over the network alone. `count` and `bytes` are always those of `Received`.
     /// The sender is alive.
     9 Beat {}
-    /// The sender has left, or has heard that the receiver has. It takes no more frames.
-    10 Goodbye {}
+    /// The sender has left, by closing if `in_order`, or has heard that the receiver has. It takes no more frames.
+    10 Goodbye { in_order }
     /// A short message follows, unless it has failed.
     11 Whole { context, tag, failed, count, bytes }
     /// Announces a message, whose pieces are fetched if they are offered.

@@ -74,7 +74,11 @@ impl Context {
         let is_unwanted = |name: &&str| LOCAL.contains(name) || !wishes.device_memory && GPU.contains(name);
         let unwanted: Vec<_> =
             present.iter().filter_map(|name| name.split('/').next()).filter(is_unwanted).collect();
-        let wants_rdma = !wishes.loopback_only || config.interface.is_some();
+        let devices = config.interface.as_deref().or(wishes.loopback_only.then_some("lo"));
+        let is_chosen = |entry: &&String| {
+            devices.is_none_or(|all| all.split(',').any(|one| entry.ends_with(&format!("/{one}"))))
+        };
+        let tcp_only = !has_rdma(&present.iter().filter(is_chosen).cloned().collect::<Vec<_>>());
         let transports = if unwanted.is_empty() { "all".into() } else { format!("^{}", unwanted.join(",")) };
         let segment = wishes.segment.to_string();
         let defaults = [
@@ -84,10 +88,12 @@ impl Context {
             ("TCP_TX_SEG_SIZE", &segment),
             // TCP sends straight from the caller's memory in any case. A connection that is closed in the middle of its
             // "zero copy" makes UCX use freed memory once the peer closes too.
-            ("ZCOPY_THRESH", if wants_rdma && has_rdma(&present) { "auto" } else { "inf" }),
+            ("ZCOPY_THRESH", if tcp_only { "inf" } else { "auto" }),
+            // Each send names its protocol, but this also limits those that complete at once.
+            ("RNDV_THRESH", &segment),
             // A connect that blocks would hold up all other peers.
             ("TCP_CONN_NB", "y"),
-            // With it, whoever connects may write to any address of this process.
+            // A put could land after its connection is closed, and so in a buffer that has been given back.
             ("TCP_PUT_ENABLE", "n"),
         ];
         let mut settings: Vec<_> =

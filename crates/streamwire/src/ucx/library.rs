@@ -23,7 +23,7 @@ pub(super) struct Ucx {
 
 impl Ucx {
     /// Loads `chosen`, which is the library or a folder with it. Without one, it is the system's or else the wheel's.
-    /// A process keeps the first that it loads, because two would share their parts.
+    /// One that the process has loaded already, as an MPI may have, comes before all: two would share their parts.
     pub fn load(chosen: Option<&Path>) -> Result<&'static Self> {
         static LOADED: Mutex<Option<&Ucx>> = Mutex::new(None);
         let mut loaded = LOADED.lock();
@@ -31,6 +31,7 @@ impl Ucx {
             return Ok(ucx);
         }
         let candidates = match chosen {
+            _ if is_loaded(NAME) => vec![NAME.into()],
             Some(folder) if folder.is_dir() => vec![folder.join(NAME)],
             Some(file) => vec![file.into()],
             None => [NAME.into()].into_iter().chain(wheels()).collect(),
@@ -55,11 +56,10 @@ impl Ucx {
     fn open(path: PathBuf) -> Result<Self, String> {
         let describe =
             |error: streamwire_sys::libloading::Error| error.source().unwrap_or(&error).to_string();
-        // SAFETY: the first call loads nothing. UCX's initialisers are sound to run, and it is never unloaded.
-        let (was_loaded, library) = unsafe {
-            let was_loaded = Library::open(Some("libucs.so.0"), RTLD_LAZY | libc::RTLD_NOLOAD).is_ok();
-            (was_loaded, Library::open(Some(&path), RTLD_LAZY | libc::RTLD_NODELETE).map_err(describe)?)
-        };
+        let was_loaded = is_loaded("libucs.so.0");
+        // SAFETY: UCX's initialisers are sound to run, and it is never unloaded.
+        let library =
+            unsafe { Library::open(Some(&path), RTLD_LAZY | libc::RTLD_NODELETE) }.map_err(describe)?;
         // SAFETY: that is the function's type. It puts back the handlers that loading has replaced.
         unsafe {
             let restore = library.get::<unsafe extern "C" fn()>(b"ucs_debug_disable_signals\0");
@@ -88,6 +88,11 @@ impl Ucx {
             || Error::new(ErrorKind::System, format_args!("UCX cannot {attempt}: {}", self.describe(status)));
         if status == sys::UCS_OK { Ok(()) } else { Err(refusal()) }
     }
+}
+
+fn is_loaded(name: &str) -> bool {
+    // SAFETY: this loads nothing.
+    unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
 }
 
 /// The file that holds the code at `address`.

@@ -241,6 +241,18 @@ impl Worker {
         })
     }
 
+    /// Sends bytes of host memory if UCX is through with them at once, and says whether it was.
+    pub fn send_at_once(&mut self, to: &Connection, header: &[u8], bytes: &[u8]) -> bool {
+        let mut params = Extent::default().request(sys::UCP_AM_SEND_FLAG_EAGER);
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        let [header_at, bytes_at] = [header, bytes].map(|part| part.as_ptr().cast());
+        // SAFETY: with that flag UCX keeps neither pointer, and returns a status.
+        unsafe {
+            self.api().ucp_am_send_nbx(to.0, MESSAGE, header_at, header.len(), bytes_at, bytes.len(), &params)
+        }
+        .is_null()
+    }
+
     /// # Safety
     /// `into` is valid for writing until the request has an outcome.
     pub unsafe fn fetch(&mut self, mut offer: Offer, into: &Extent) -> Request {

@@ -14,6 +14,7 @@ use streamwire_proto::relay::{Receiver, Sender, credit};
 
 use super::end::{End, Far};
 use super::note::Note;
+use super::remote::Shipment;
 use crate::buffer::uses::Dependencies;
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
@@ -37,6 +38,8 @@ pub(super) struct Relay {
     engine: Engine,
     /// The threads that are copying with the relay unlocked.
     copying: usize,
+    /// What a sender has left to the network.
+    shipments: VecDeque<Shipment>,
     /// A sender may have marks that no thread is going to ship.
     backlog: bool,
     /// Acts of a thread that could not be done in its call, each after some points. They run in order, as on a
@@ -51,11 +54,18 @@ impl Relay {
             Side::Send => Engine::Sender(Sender::new(cut, aggregation)),
             Side::Receive => Engine::Receiver(Receiver::new(cut)),
         };
-        Self { engine, copying: 0, backlog: false, deferred: VecDeque::new(), lane: None }
+        Self {
+            engine,
+            copying: 0,
+            shipments: VecDeque::new(),
+            backlog: false,
+            deferred: VecDeque::new(),
+            lane: None,
+        }
     }
 
     pub fn is_copying(&self) -> bool {
-        self.copying > 0
+        self.copying > 0 || !self.shipments.is_empty()
     }
 
     pub fn round(&self) -> u64 {
@@ -171,7 +181,10 @@ impl End {
         let is_open = relay.is_open() && !self.is_released() && !self.is_handed_over();
         let unanswered =
             on_gpu && !self.is_handed_over() && (tokens.begun.is_up() || tokens.finished.is_up());
-        !relay.deferred.is_empty() || unanswered || is_open && (on_gpu || relay.backlog)
+        !relay.deferred.is_empty()
+            || !relay.shipments.is_empty()
+            || unanswered
+            || is_open && (on_gpu || relay.backlog)
     }
 
     /// Does what can be done, and says whether there was anything.
@@ -254,6 +267,16 @@ impl End {
         effort: Effort<'_>,
     ) -> Result<bool> {
         let desk = self.desk();
+        if !relay.shipments.is_empty()
+            && let Some(shipment) = self.push(&mut relay.shipments)
+        {
+            if let (Engine::Sender(sender), true) =
+                (&mut relay.engine, shipment.is_sent() && !desk.head.has(gate::FAILED))
+            {
+                sender.shipped(desk, &shipment.run);
+            }
+            return Ok(true);
+        }
         if desk.head.has(gate::FAILED) || self.is_handed_over() {
             return Ok(self.run_deferred(relay));
         }
@@ -281,10 +304,16 @@ impl End {
             return Ok(answered | helped | self.run_deferred(relay));
         };
 
-        let copied = self.unlocked(relay, || match (self.side, far) {
-            (Side::Send, Some(far)) => self.ship(endpoint, far, &run),
-            _ => Ok(self.unpack(&run)),
-        })?;
+        let copied = match (self.side, far.map(|far| (far, far.desk()))) {
+            (Side::Send, Some((far, None))) => {
+                relay.shipments.push_back(self.transmit(far, run));
+                return Ok(true);
+            }
+            (Side::Send, Some((far, Some(receiver)))) => {
+                self.unlocked(relay, || self.ship(far, receiver, &run))?
+            }
+            _ => self.unlocked(relay, || self.unpack(&run)),
+        };
         match &mut relay.engine {
             _ if !copied => {}
             Engine::Sender(sender) => sender.shipped(desk, &run),
@@ -324,9 +353,9 @@ impl End {
     }
 
     /// `false` means that the pair has failed.
-    fn ship(&self, endpoint: &Endpoint, far: &Far, run: &Range<usize>) -> Result<bool> {
+    fn ship(&self, far: &Far, desk: Desk<'_>, run: &Range<usize>) -> Result<bool> {
         let (units, is_empty) = (self.cut.units(run), self.cut.size == 0);
-        let Some(desk) = far.desk() else { return Ok(self.transmit(endpoint, far, units)) };
+
         for start in units.clone().step_by(STRIDE as usize) {
             let units = start..units.end.min(start + STRIDE);
             let bytes = if is_empty { 0..0 } else { units.clone() };

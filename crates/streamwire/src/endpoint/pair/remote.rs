@@ -1,5 +1,6 @@
 //! Carries the rounds of a pair over the network, from the sender's image to the receiver's.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,11 +12,30 @@ use super::end::{End, Far};
 use crate::endpoint::Endpoint;
 use crate::endpoint::cpu::SHORT;
 use crate::error::Error;
-use crate::idle::Idle;
+
 use crate::link::frame::Frame;
 use crate::link::network::{Berth, Landing, Loan, Network, PIECES_IN_FLIGHT};
 use crate::link::shared::Shared;
 use crate::ucx::Extent;
+
+/// Partitions that are on their way out.
+pub(super) struct Shipment {
+    pub run: Range<usize>,
+    /// Those that the network has not had yet.
+    units: Range<u64>,
+    offered: bool,
+    loan: Arc<Loan>,
+}
+
+impl Shipment {
+    pub fn is_sent(&self) -> bool {
+        self.units.is_empty() && self.loan.is_repaid()
+    }
+}
+
+fn part(far: &Far, units: &Range<u64>) -> Frame {
+    Frame::Part { request: far.profile.id.into(), start: units.start, end: units.end }
+}
 
 impl End {
     /// The part of its image that holds `units`.
@@ -24,45 +44,40 @@ impl End {
         Extent::on_host(self.image() + bytes.start, bytes.len())
     }
 
-    /// Sends units that are ready, and returns when their memory is free again. `false` means that the pair or the
-    /// line has failed.
-    pub(super) fn transmit(&self, endpoint: &Endpoint, far: &Far, units: Range<u64>) -> bool {
-        let (network, rank) = (self.peer.network(), self.peer.rank);
-        let frame = |units: &Range<u64>| Frame::Part {
-            request: far.profile.id.into(),
-            start: units.start,
-            end: units.end,
-        };
+    /// Sends partitions that are ready. What is not short is left to [`Self::push`].
+    pub(super) fn transmit(&self, far: &Far, run: Range<usize>) -> Shipment {
+        let (network, units) = (self.peer.network(), self.cut.units(&run));
         let Extent { address, len, .. } = self.extent(&units);
+        let mut shipment =
+            Shipment { run, units, offered: network.offers(len as u64, false), loan: Arc::default() };
         if len as u64 <= SHORT {
             // SAFETY: these partitions are ready, and so the relay's to read.
-            network
-                .send(rank, frame(&units), unsafe { std::slice::from_raw_parts(address as *const u8, len) });
-            return true;
+            let bytes = unsafe { std::slice::from_raw_parts(address as *const u8, len) };
+            network.send(self.peer.rank, part(far, &shipment.units), bytes);
+            shipment.units.start = shipment.units.end;
         }
-        let (loan, offered) = (Arc::<Loan>::default(), network.offers(len as u64, false));
-        let wait_for = |most: usize| {
-            let mut idle = Idle::default();
-            while loan.out() > most {
-                if endpoint.poll_network() {
-                    idle.reset();
-                } else if let Some(nap) = idle.pause(1, || false) {
-                    endpoint.leave_network_alone();
-                    std::thread::sleep(nap);
-                }
+        shipment
+    }
+
+    /// Lends the network what it takes now, oldest first. Returns the next shipment that it is through with.
+    pub(super) fn push(&self, shipments: &mut VecDeque<Shipment>) -> Option<Shipment> {
+        let (far, stopped) = (self.far.get()?, self.desk().head.has(gate::FAILED) || self.peer.is_gone());
+        if let Some(Shipment { units, offered, loan, .. }) =
+            shipments.iter_mut().find(|one| !one.units.is_empty())
+        {
+            let network = self.peer.network();
+            while !stopped && !units.is_empty() && loan.out() < PIECES_IN_FLIGHT {
+                let piece = units.start..units.end.min(units.start + Network::piece(*offered) as u64);
+                units.start = piece.end;
+                // SAFETY: as above, and the relay counts as copying while it has the shipment.
+                unsafe {
+                    network.lend(self.peer.rank, part(far, &piece), self.extent(&piece), *offered, loan)
+                };
             }
-        };
-        let (piece, has_failed) = (Network::piece(offered), || self.desk().head.has(gate::FAILED));
-        let mut handed = units.start;
-        while handed < units.end && !has_failed() && !self.peer.is_gone() {
-            let units = handed..units.end.min(handed + piece as u64);
-            handed = units.end;
-            // SAFETY: as above, and the loan is waited for below.
-            unsafe { network.lend(rank, frame(&units), self.extent(&units), offered, &loan) };
-            wait_for(PIECES_IN_FLIGHT - 1);
+            network.flush();
         }
-        wait_for(0);
-        loan.is_repaid() && !has_failed() && handed == units.end
+        let is_over = shipments.front().is_some_and(|one| one.loan.out() == 0 && (stopped || one.is_sent()));
+        is_over.then(|| shipments.pop_front())?
     }
 
     fn credit(&self, shared: &Shared, units: Range<u64>) {

@@ -163,8 +163,8 @@ impl Endpoint {
             end.release_task();
             end.wake_task();
             end.drop_deferred();
-            if end.has_flights() {
-                // A stream that never drained may yet use its buffer.
+            if end.has_flights() || end.relay.lock().is_copying() {
+                // A stream that never drained, or the network, may yet use its buffer.
                 std::mem::forget(end);
             }
         }

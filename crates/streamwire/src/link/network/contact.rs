@@ -58,6 +58,12 @@ impl Opening {
                 transports.join(", ")
             )));
         }
+        if !transports.iter().any(|entry| network_device(entry).is_some()) {
+            return Err(Error::invalid(format_args!(
+                "UCX_TLS and UCX_NET_DEVICES leave UCX no network, only {}",
+                transports.join(", ")
+            )));
+        }
         let worker = Worker::new(&context)?;
         let whereabouts =
             format!("{} ({})", config.host.clone().unwrap_or_else(host_name), interfaces(&transports));

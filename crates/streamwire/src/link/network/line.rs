@@ -100,7 +100,8 @@ pub(super) struct Line {
     spoke: bool,
     silent: u32,
     said_goodbye: bool,
-    heard_goodbye: bool,
+    /// With whether the peer has left in order.
+    heard_goodbye: Option<bool>,
     /// How it is going to end, and since when that is known.
     broken: Option<(Ending, Instant)>,
     /// Nothing more is sent or taken.
@@ -124,7 +125,7 @@ impl Line {
             spoke: false,
             silent: 0,
             said_goodbye: false,
-            heard_goodbye: false,
+            heard_goodbye: None,
             broken: None,
             shut: false,
             over: false,
@@ -135,14 +136,10 @@ impl Line {
         self.over
     }
 
-    pub fn has_answered(&self) -> bool {
-        self.taken > 0
-    }
-
     /// Whether [`Self::tend`] may have something to do.
     pub fn is_busy(&self) -> bool {
         let under_way = !self.sends.is_empty() || !self.offers.is_empty() || !self.fetches.is_empty();
-        !self.over && (under_way || self.sent == 0 || self.heard_goodbye || self.broken.is_some())
+        !self.over && (under_way || self.sent == 0 || self.heard_goodbye.is_some() || self.broken.is_some())
     }
 
     pub fn send(&mut self, worker: &mut Worker, contact: &Contact, frames: Frames, mut cargo: Cargo) {
@@ -152,9 +149,8 @@ impl Line {
             self.connection = opened.map_err(|cause| self.fail(Ending::Unreachable(cause))).ok();
         }
         let Some(connection) = self.connection.as_ref().filter(|_| self.broken.is_none()) else { return };
-        self.said_goodbye |= frames.contains(&Frame::Goodbye {});
-        let header =
-            Packet { source: self.ranks[0], number: self.sent, token: self.tokens[0], frames }.encode();
+        self.said_goodbye |= frames.iter().any(|frame| matches!(frame, Frame::Goodbye { .. }));
+        let header = self.packet(frames).encode();
         // SAFETY: both are kept until the request has an outcome, and a loan keeps its lender waiting until then.
         let request = unsafe { worker.send(connection, &header, &cargo.extent, cargo.offered) };
         (self.sent, self.spoke) = (self.sent + 1, true);
@@ -162,6 +158,21 @@ impl Line {
             Some(Ok(())) => cargo.sent = true,
             _ => self.sends.push_back(Send { request, _header: header, cargo }),
         }
+    }
+
+    /// Like [`Self::send`]. The bytes are copied only if UCX cannot take them now.
+    pub fn send_borrowed(&mut self, worker: &mut Worker, contact: &Contact, frame: Frame, bytes: &[u8]) {
+        let packet = self.packet([frame].into_iter().collect());
+        let connection = self.connection.as_ref().filter(|_| self.sends.is_empty() && self.broken.is_none());
+        if connection.is_some_and(|connection| worker.send_at_once(connection, &packet.encode(), bytes)) {
+            (self.sent, self.spoke) = (self.sent + 1, true);
+        } else {
+            self.send(worker, contact, packet.frames, Cargo::copied(bytes));
+        }
+    }
+
+    fn packet(&self, frames: Frames) -> Packet {
+        Packet { source: self.ranks[0], number: self.sent, token: self.tokens[0], frames }
     }
 
     pub fn fail(&mut self, ending: Ending) {
@@ -226,7 +237,7 @@ impl Line {
         for (index, frame) in frames.into_iter().enumerate() {
             match (frame, arrival.take_if(|_| index + 1 == count)) {
                 (Frame::Beat {}, _) => {}
-                (Frame::Goodbye {}, _) => self.heard_goodbye = true,
+                (Frame::Goodbye { in_order }, _) => self.heard_goodbye = Some(in_order != 0),
                 (_, Some(Arrival::Offer(offer))) => self.offers.push_back((frame, offer, Instant::now())),
                 (_, Some(Arrival::Bytes(bytes))) => recipient.heard(rank, frame, bytes),
                 (_, None) => recipient.heard(rank, frame, &[]),
@@ -246,16 +257,21 @@ impl Line {
     }
 
     /// Asks the peer to confirm that it has every packet. The line ends with its answer.
-    pub fn say_goodbye(&mut self, worker: &mut Worker, contact: &Contact) {
+    pub fn say_goodbye(&mut self, worker: &mut Worker, contact: &Contact, in_order: bool) {
         if !self.said_goodbye {
-            self.send(worker, contact, [Frame::Goodbye {}].into_iter().collect(), Cargo::default());
+            self.send(
+                worker,
+                contact,
+                [Frame::Goodbye { in_order: in_order.into() }].into_iter().collect(),
+                Cargo::default(),
+            );
         }
     }
 
     /// Does what UCX's callbacks may not. Says whether there was anything.
     pub fn tend(&mut self, worker: &mut Worker, contact: &Contact, recipient: &impl Recipient) -> bool {
-        if self.heard_goodbye {
-            self.say_goodbye(worker, contact);
+        if self.heard_goodbye.is_some() {
+            self.say_goodbye(worker, contact, true);
         } else if self.sent == 0 {
             self.send(worker, contact, [Frame::Beat {}].into_iter().collect(), Cargo::default());
         }
@@ -263,7 +279,7 @@ impl Line {
         self.catch_up(recipient);
         let is_quiet = self.sends.is_empty() && self.fetches.is_empty() && self.offers.is_empty();
         let is_broken = self.broken.as_ref().is_some_and(|(_, since)| since.elapsed() >= AFTERMATH);
-        if !self.shut && (is_broken || self.heard_goodbye && is_quiet) {
+        if !self.shut && (is_broken || self.heard_goodbye.is_some() && is_quiet) {
             self.shut = true;
             self.early.clear();
             self.offers.clear();
@@ -272,8 +288,9 @@ impl Line {
         // Only now is UCX through with the memory of both directions.
         if self.shut && is_quiet && self.closing.as_ref().is_none_or(|closing| closing.outcome().is_some()) {
             (self.over, self.closing) = (true, None);
-            let broken = self.broken.take().filter(|_| !self.heard_goodbye);
-            recipient.parted(self.ranks[1], broken.map_or(Ending::Goodbye, |(ending, _)| ending), contact);
+            let goodbye = self.heard_goodbye.map(|in_order| Ending::Goodbye { in_order });
+            let ending = goodbye.or(self.broken.take().map(|(ending, _)| ending));
+            ending.into_iter().for_each(|ending| recipient.parted(self.ranks[1], ending, contact));
         }
         changed || self.over
     }

@@ -23,8 +23,7 @@ pub(super) struct Lines {
     /// Those that have been used. One that is over stays, so that it is never opened again.
     lines: BTreeMap<u32, Line>,
     busy: Vec<u32>,
-    /// The rank is leaving, and opens no more.
-    leaving: bool,
+
     /// After the lines, whose requests it owns.
     pub worker: Worker,
 }
@@ -34,7 +33,7 @@ unsafe impl Send for Lines {}
 
 impl Lines {
     pub fn new(worker: Worker, rank: u32, key: JobKey, contacts: Vec<Option<Contact>>) -> Self {
-        Self { rank, key, contacts, lines: BTreeMap::new(), busy: Vec::new(), leaving: false, worker }
+        Self { rank, key, contacts, lines: BTreeMap::new(), busy: Vec::new(), worker }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -60,9 +59,15 @@ impl Lines {
         }
     }
 
+    pub fn send_borrowed(&mut self, rank: u32, frame: Frame, bytes: &[u8]) {
+        let line = self.lines.entry(rank).or_insert_with(|| Line::new(&self.key, self.rank, rank));
+        line.send_borrowed(&mut self.worker, contact(&self.contacts, rank), frame, bytes);
+        note(&mut self.busy, rank, line);
+    }
+
     /// Takes in what has come, and moves the lines along. Says whether anything happened.
     pub fn progress(&mut self, recipient: &impl Recipient) -> bool {
-        let Self { rank: own, key, contacts, lines, busy, leaving, worker } = self;
+        let Self { rank: own, key, contacts, lines, busy, worker } = self;
         let mut changed = worker.progress(&mut |header, arrival| {
             let Some(packet) = Packet::decode(header) else { return };
             let rank = packet.source;
@@ -71,7 +76,7 @@ impl Lines {
                 contacts.get(rank as usize).is_some_and(Option::is_some)
                     && packet.token == key.token(rank, *own)
             };
-            if !lines.contains_key(&rank) && !*leaving && is_member() {
+            if !lines.contains_key(&rank) && is_member() {
                 lines.insert(rank, Line::new(key, *own, rank));
             }
             if let Some(line) = lines.get_mut(&rank).filter(|line| line.admits(&packet)) {
@@ -101,14 +106,11 @@ impl Lines {
         }
     }
 
-    pub fn say_goodbye(&mut self) {
-        self.leaving = true;
+    /// With `overdue`, for so long, it no longer waits for the answers.
+    pub fn say_goodbye(&mut self, in_order: bool, overdue: Option<Duration>) {
         for (&rank, line) in self.lines.iter_mut().filter(|(_, line)| !line.is_over()) {
-            if line.has_answered() {
-                line.say_goodbye(&mut self.worker, contact(&self.contacts, rank));
-            } else {
-                line.fail(Ending::Goodbye);
-            }
+            line.say_goodbye(&mut self.worker, contact(&self.contacts, rank), in_order);
+            overdue.inspect(|&time| line.fail(Ending::Silent(time)));
             note(&mut self.busy, rank, line);
         }
     }

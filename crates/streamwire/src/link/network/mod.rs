@@ -18,8 +18,8 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -51,6 +51,9 @@ const BEATS: u32 = 8;
 /// With `peer_timeout=none`, how long a rank that leaves waits for a silent peer's goodbye.
 const FAREWELL: Duration = Duration::from_secs(5);
 
+/// How long it waits although its own time is up.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
 /// What a network tells its rank, from whichever thread polls it.
 pub(crate) trait Recipient {
     /// The first packet of `rank` has come.
@@ -79,7 +82,9 @@ pub(crate) struct Landing {
 /// How a line has ended, with UCX's words for it.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
-    Goodbye,
+    Goodbye {
+        in_order: bool,
+    },
     /// UCX sees no route.
     Unreachable(String),
     Broken(String),
@@ -94,6 +99,12 @@ enum Rest {
     Asleep,
 }
 
+struct Farewell {
+    in_order: bool,
+    since: Instant,
+    deadline: Option<Instant>,
+}
+
 pub(crate) struct Network {
     /// `None` once the rank has left.
     lines: Mutex<Option<(Lines, VecDeque<Outgoing>)>>,
@@ -103,7 +114,7 @@ pub(crate) struct Network {
     is_urgent: AtomicBool,
     attended: AtomicBool,
     rest: AtomicU8,
-    leaving: AtomicBool,
+    leaving: OnceLock<Farewell>,
     wake: OwnedFd,
     news: RawFd,
     /// The time between heartbeats, which suits the least patient rank.
@@ -136,7 +147,7 @@ impl Network {
             is_urgent: false.into(),
             attended: false.into(),
             rest: (Rest::Awake as u8).into(),
-            leaving: false.into(),
+            leaving: OnceLock::new(),
             zero_copy,
             context,
             gpudirect,
@@ -159,6 +170,28 @@ impl Network {
         self.flush();
     }
 
+    /// Takes the next turn to send, if it is free and a message of `len` is best sent in one go. The function that it
+    /// returns sends a frame, ahead of all that is left in the outbox meanwhile.
+    pub fn take_turn(&self, len: usize) -> Option<impl FnOnce(u32, Frame, &[u8])> {
+        let suits = len <= PIECE && !self.offers(len as u64, false) && self.gpudirect.is_none();
+        let mut guard = suits.then(|| self.lines.try_lock()).flatten()?;
+        if self.has_mail.load(Ordering::Acquire) {
+            self.work(guard, |_| ());
+            self.send_urgent();
+            return None;
+        }
+        Some(move |rank, frame, bytes: &[u8]| {
+            guard.iter_mut().for_each(|(lines, _)| lines.send_borrowed(rank, frame, bytes));
+            self.work(guard, |_| ());
+            self.send_urgent();
+        })
+    }
+
+    /// Whether frames wait for a flush or a poll.
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
     /// Leaves a frame for the next flush or poll, so that it can share a packet.
     pub fn queue(&self, rank: u32, frame: Frame) {
         self.put(Outgoing { rank, frame, cargo: Cargo::default() });
@@ -174,7 +207,7 @@ impl Network {
 
     fn put(&self, outgoing: Outgoing) {
         let mut outbox = self.outbox.lock();
-        if !self.leaving.load(Ordering::Relaxed) {
+        if self.leaving.get().is_none() {
             outbox.push_back(outgoing);
             self.has_mail.store(true, Ordering::Release);
         }
@@ -266,10 +299,15 @@ impl Network {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
-    /// Has [`Self::serve`] end, once each peer has all that was sent to it or is lost.
-    pub fn leave(&self) {
+    /// Has [`Self::serve`] end, once each peer has all that was sent to it or is lost, or at `deadline`.
+    pub fn leave(&self, in_order: bool, deadline: Option<Instant>) {
         let outbox = self.outbox.lock();
-        self.leaving.store(true, Ordering::Release);
+        let since = Instant::now();
+        self.leaving.get_or_init(|| Farewell {
+            in_order,
+            since,
+            deadline: deadline.map(|at| at.max(since + LAST_WORDS)),
+        });
         drop(outbox);
         self.knock();
     }
@@ -279,7 +317,8 @@ impl Network {
         let _current = self.gpudirect.map(Device::enter);
         let (mut idle, mut next_beat) = (Idle::default(), Instant::now() + self.beat);
         loop {
-            let (now, leaving) = (Instant::now(), self.leaving.load(Ordering::Acquire));
+            let (now, farewell) = (Instant::now(), self.leaving.get());
+            let leaving = farewell.is_some();
             if now >= next_beat {
                 next_beat = now + self.beat;
                 // Beats are counted, and not the time, in which this process may have been suspended itself.
@@ -295,7 +334,9 @@ impl Network {
             }
             self.rest.store(Rest::Awake as u8, Ordering::Relaxed);
             let look = |lines: &mut Lines| {
-                leaving.then(|| lines.say_goodbye());
+                if let Some(&Farewell { in_order, since, deadline }) = farewell {
+                    lines.say_goodbye(in_order, deadline.filter(|&at| now >= at).map(|at| at - since));
+                }
                 (lines.progress(recipient), lines.is_busy(), leaving && lines.are_over())
             };
             let Some((changed, busy, false)) = self.with_lines(look) else { break };
@@ -303,7 +344,8 @@ impl Network {
                 idle.reset();
                 continue;
             }
-            let Some(nap) = (if busy { idle.pause(1, || false) } else { Some(next_beat - now) }) else {
+            let Some(nap) = (if busy || leaving { idle.pause(1, || false) } else { Some(next_beat - now) })
+            else {
                 continue;
             };
             let mut lines = self.lines.lock();

@@ -53,7 +53,7 @@ fn with_ranks(secrets: &[&str], body: impl FnOnce(&[(Arc<Network>, Log)])) {
     thread::scope(|scope| {
         ranks.iter().for_each(|(network, log)| drop(scope.spawn(move || network.serve(log))));
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&ranks)));
-        ranks.iter().for_each(|(network, _)| network.leave());
+        ranks.iter().for_each(|(network, _)| network.leave(true, None));
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     });
 }
@@ -78,15 +78,17 @@ fn a_rank_with_another_secret_is_neither_heard_nor_answered() {
 fn all_that_a_rank_sent_comes_before_its_goodbye() {
     const FRAMES: usize = 3000;
     with_ranks(&["right"], |ranks| {
-        let [(_, receiver), (sender, log)] = ranks else { unreachable!() };
-        sender.send(0, Frame::Beat {}, &[]);
-        assert_eq!(log.wait_for(1), ["met 0"]);
+        let [(_, receiver), (sender, _)] = ranks else { unreachable!() };
+
         let text = |index: usize| index.to_string().repeat(index % 7 * 1000);
         (0..FRAMES).for_each(|index| sender.send(0, Frame::Note {}, text(index).as_bytes()));
-        sender.leave();
+        sender.leave(true, None);
         let notes = (0..FRAMES).map(|index| format!("1: Note {}", text(index)));
-        let expected: Vec<_> =
-            ["met 1".into()].into_iter().chain(notes).chain(["parted from 1: Goodbye".into()]).collect();
+        let expected: Vec<_> = ["met 1".into()]
+            .into_iter()
+            .chain(notes)
+            .chain(["parted from 1: Goodbye { in_order: true }".into()])
+            .collect();
         assert!(receiver.wait_for(FRAMES + 2) == expected);
     });
 }

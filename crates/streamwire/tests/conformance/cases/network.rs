@@ -20,6 +20,15 @@ pub fn cases() -> Vec<Case> {
             .cpu()
             .configure(impatient)
             .needs(|setup| !setup.is_local() && !setup.threads()),
+        case!(timeouts_hold_while_a_peer_is_stopped)
+            .cpu()
+            .configure(|config| config.peer_timeout = None)
+            .needs(|setup| !setup.is_local() && !setup.threads()),
+        case!(an_exchange_may_send_more_than_staging_limit)
+            .cpu()
+            .configure(|config| config.staging_limit = LONG as u64)
+            .needs(remote),
+        case!(a_rank_that_closes_at_once_fails_no_wildcard).cpu().ranks(3).needs(remote),
         case!(an_idle_peer_is_not_lost).cpu().configure(impatient).needs(|setup| setup.name == "cpu-ucx"),
         case!(a_receive_may_come_at_any_point_of_its_message).data_path().needs(remote),
         case!(a_receive_that_times_out_midway_gets_no_late_write).cpu().needs(remote),
@@ -44,24 +53,78 @@ fn paths_and_local_ranks_follow_the_hosts(rank: &Rank) -> Outcome {
     Ok(())
 }
 
+/// Lets a process go on when it is dropped.
+struct Stopped(i32);
+
+impl Stopped {
+    /// Returns in rank 1 once rank 0 has stopped, and in rank 0 once it goes on.
+    fn first_rank(rank: &Rank) -> Outcome<Self> {
+        let mut pid = [std::process::id() as i32];
+        rank.broadcast(&mut pid, 0)?;
+        rank.side.meet()?;
+        // SAFETY: it has no preconditions.
+        rank.leads().then(|| unsafe { libc::raise(libc::SIGSTOP) });
+        let is_stopped =
+            || fs::read_to_string(format!("/proc/{}/stat", pid[0])).is_ok_and(|stat| stat.contains(") T "));
+        assert!(rank.leads() || eventually(is_stopped));
+        Ok(Self(pid[0]))
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        // SAFETY: it has no preconditions.
+        unsafe { libc::kill(self.0, libc::SIGCONT) };
+    }
+}
+
 /// Rank 0 stops, and rank 1 sends it more than the network holds.
 fn a_silent_peer_is_lost(rank: &Rank) -> Outcome {
-    let mut pid = [std::process::id()];
-    rank.broadcast(&mut pid, 0)?;
-    rank.side.meet()?;
+    let stopped = Stopped::first_rank(rank)?;
     if rank.leads() {
-        // SAFETY: it has no preconditions.
-        unsafe { libc::raise(libc::SIGSTOP) };
         assert_fails(rank.recv(&mut [0u8], 1, 3), &[ErrorKind::PeerLost], "rank 1");
     } else {
-        let stat = format!("/proc/{}/stat", pid[0]);
-        assert!(eventually(|| fs::read_to_string(&stat).is_ok_and(|stat| stat.contains(") T "))));
         let outcomes = [rank.send(&vec![0u8; 64 << 20], 0, 0), rank.recv(&mut [0u8], 0, 1).map(drop)];
-        // SAFETY: as above.
-        unsafe { libc::kill(pid[0] as i32, libc::SIGCONT) };
+        drop(stopped);
         for outcome in outcomes {
             assert_fails(outcome, &[ErrorKind::PeerLost], "rank 0 has been silent for peer_timeout (2s)");
         }
+    }
+    Ok(())
+}
+
+fn timeouts_hold_while_a_peer_is_stopped(rank: &Rank) -> Outcome {
+    let (data, hasty) = (rank.blank(Kind::Vec, 64 << 20)?, rank.with_timeout(BRIEF));
+    let mut request = if rank.leads() { rank.recv_init(&data, 1, 0)? } else { rank.send_init(&data, 0, 0)? };
+    streamwire::match_all([&request])?;
+    let _stopped = Stopped::first_rank(rank)?;
+    if !rank.leads() {
+        rank.send(&[1u8], 0, 1)?;
+        request.set_timeout(BRIEF);
+        assert_fails(request.start().and_then(|()| request.wait()), &[ErrorKind::Timeout], "persistent send");
+        assert_fails(hasty.close(), &[ErrorKind::Timeout], "clos");
+    }
+    Ok(())
+}
+
+fn an_exchange_may_send_more_than_staging_limit(rank: &Rank) -> Outcome {
+    let (data, peer) = (rank.filled(Kind::Vec, LONG, 1)?, rank.peer());
+    let into = (0..4).map(|_| rank.blank(Kind::Vec, LONG)).collect::<Outcome<Vec<_>>>()?;
+    rank.exchange((0..4).map(|_| (&data, peer, 0)), into.iter().map(|buffer| (buffer, peer, 0)))?;
+    into.iter().try_for_each(|buffer| assert_holds(buffer, 1))
+}
+
+/// Rank 0 closes while its wildcard's connections are still being made.
+fn a_rank_that_closes_at_once_fails_no_wildcard(rank: &Rank) -> Outcome {
+    if rank.leads() {
+        assert!(rank.try_probe(streamwire::ANY, 0)?.is_none());
+        rank.comm.clone().close()?;
+    }
+    rank.side.meet()?;
+    match rank.rank() {
+        1 => assert_eq!(rank.recv(&mut [0u8], streamwire::ANY, 0)?.source, Some(2)),
+        2 => (thread::sleep(BRIEF), rank.send(&[1u8], 1, 0)).1?,
+        _ => {}
     }
     Ok(())
 }
