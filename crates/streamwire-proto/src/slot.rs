@@ -66,6 +66,11 @@ impl Flag {
         self.value() >= value && self.is_open()
     }
 
+    /// Whether a wait for `value` goes on, and has not failed.
+    pub fn holds(&self, value: u64) -> bool {
+        self.value() < value && self.is_open()
+    }
+
     /// Whether a stream's wait for `value` would end, well or not.
     pub fn lets_through(&self, value: u64) -> bool {
         self.value() >= value && self.gate.load(Acquire) != CLOSED

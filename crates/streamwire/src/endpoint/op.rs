@@ -8,7 +8,7 @@ use streamwire_proto::plan::{Plan, Worker};
 use streamwire_proto::route::Memory;
 use streamwire_proto::schedule::{Form, Order};
 use streamwire_proto::slot::{End, Flag, Region, Slot, UP, Window};
-use streamwire_proto::step::Signal;
+use streamwire_proto::step::{Signal, Step};
 
 use super::remote::Outbound;
 use super::stock::Kit;
@@ -251,6 +251,12 @@ impl Transfer {
 
     pub fn has_cpu_steps(&self) -> bool {
         self.next < self.plan.cpu.len()
+    }
+
+    /// Whether its CPU, which only serves its GPU, has nothing to do until a flag rises.
+    pub fn is_held_up(&self, shared: &Shared) -> bool {
+        let Some(&Step::Wait(signal, value)) = self.plan.cpu.get(self.next) else { return false };
+        !self.by_cpu() && self.flag(signal, shared).is_some_and(|flag| flag.holds(value))
     }
 
     /// Whether nothing of it is left to run.

@@ -79,7 +79,9 @@ impl Endpoint {
         deadline: Option<Instant>,
     ) -> Result<Reach> {
         let of = |rank| {
-            if let Some(why) = self.peer(rank).map_or_else(|| self.apart_from(rank), |_| None) {
+            // UCX's CUDA transports cannot connect while a stream is parked.
+            let may_go_ahead = self.peer(rank).is_none() && !self.config.gpudirect;
+            if let Some(why) = may_go_ahead.then(|| self.apart_from(rank)).flatten() {
                 return self.dial(rank).map(|()| Reach::none(why));
             }
             Ok(self.connect(rank, deadline)?.map_or(Reach::FULL, |peer| peer.reach))

@@ -1,5 +1,6 @@
 //! Passes over the endpoint's work, and the threads that make them.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -56,6 +57,15 @@ impl State {
         let (mut job, mut changed, mut kept) = (None, false, 0);
         for index in 0..self.active.len() {
             let id = self.active[index];
+            let op = &self.ops[id as usize];
+            // A stream may have hundreds queued, and the time of a pass adds to each of their hops.
+            if op.waker.is_none()
+                && op.transfer.as_ref().is_some_and(|transfer| transfer.is_held_up(&endpoint.shared))
+            {
+                self.active[kept] = id;
+                kept += 1;
+                continue;
+            }
             let (new, moved) = self.advance(endpoint, id, long && job.is_none());
             (job, changed) = (job.or(new), changed | moved);
             let op = &mut self.ops[id as usize];
@@ -276,7 +286,7 @@ impl Endpoint {
             }
             MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
             bell.disarm();
-            if !polls {
+            if !polls || bell.futex().load(Ordering::Relaxed) != rings {
                 idle.reset();
             }
             if ticked.elapsed() >= TICK {

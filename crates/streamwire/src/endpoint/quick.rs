@@ -23,10 +23,10 @@ impl State {
         let op = &mut self.ops[id as usize];
         let suits = op.is_live() && op.form == Form { order: Order::CudaStream, blocking: true };
         let in_kernels = endpoint.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels);
-        let Some(mut transfer) = op
-            .transfer
-            .take_if(|transfer| suits && in_kernels && !transfer.by_cpu() && transfer.plan.cpu.is_empty())
-        else {
+        let Some(mut transfer) = op.transfer.take_if(|transfer| {
+            let is_remote = transfer.peer.as_ref().is_some_and(|peer| peer.memory.is_none());
+            suits && in_kernels && !transfer.by_cpu() && (is_remote || transfer.plan.cpu.is_empty())
+        }) else {
             return;
         };
         if endpoint.bind(op, &mut transfer).is_empty() {

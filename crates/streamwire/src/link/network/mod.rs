@@ -18,7 +18,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -43,6 +43,9 @@ const OFFERED_PIECE: usize = 4 << 20;
 const OFFERED_FROM: u64 = 64 << 10;
 /// How many pieces of a message UCX has at a time. It cannot give one back, and other frames wait behind them.
 pub(crate) const PIECES_IN_FLIGHT: usize = 4;
+
+/// How many polls a frame waits for another to share its packet, which costs as much as a short message.
+const COMPANY: u32 = 128;
 
 /// How long the network's thread keeps out of the way of one that has polled.
 const STAND_BACK: Duration = Duration::from_millis(1);
@@ -109,8 +112,9 @@ pub(crate) struct Network {
     /// `None` once the rank has left.
     lines: Mutex<Option<(Lines, VecDeque<Outgoing>)>>,
     outbox: Mutex<VecDeque<Outgoing>>,
-    /// The outbox holds something, and something that must not wait for the next poll.
+    /// The outbox holds something, which may wait for so many polls, or else must not wait at all.
     has_mail: AtomicBool,
+    polls_to_go: AtomicU32,
     is_urgent: AtomicBool,
     attended: AtomicBool,
     rest: AtomicU8,
@@ -144,6 +148,7 @@ impl Network {
             lines: Mutex::new(Some((Lines::new(worker, rank as u32, key, contacts), VecDeque::new()))),
             outbox: Mutex::default(),
             has_mail: false.into(),
+            polls_to_go: COMPANY.into(),
             is_urgent: false.into(),
             attended: false.into(),
             rest: (Rest::Awake as u8).into(),
@@ -166,7 +171,7 @@ impl Network {
 
     /// Sends a frame with a copy of `payload`. A peer that is gone misses it.
     pub fn send(&self, rank: u32, frame: Frame, payload: &[u8]) {
-        self.put(Outgoing { rank, frame, cargo: Cargo::copied(payload) });
+        self.put(Outgoing { rank, frame, cargo: Cargo::copied(payload) }, true);
         self.flush();
     }
 
@@ -176,6 +181,7 @@ impl Network {
         let suits = len <= PIECE && !self.offers(len as u64, false) && self.gpudirect.is_none();
         let mut guard = suits.then(|| self.lines.try_lock()).flatten()?;
         if self.has_mail.load(Ordering::Acquire) {
+            self.polls_to_go.store(0, Ordering::Relaxed);
             self.work(guard, |_| ());
             self.send_urgent();
             return None;
@@ -187,28 +193,29 @@ impl Network {
         })
     }
 
-    /// Whether frames wait for a flush or a poll.
+    /// Whether the next poll has frames to send.
     pub fn has_mail(&self) -> bool {
-        self.has_mail.load(Ordering::Relaxed)
+        self.has_mail.load(Ordering::Acquire) && self.polls_to_go.load(Ordering::Relaxed) == 0
     }
 
-    /// Leaves a frame for the next flush or poll, so that it can share a packet.
+    /// Leaves a frame for the next flush, or for a poll soon after, so that it can share a packet.
     pub fn queue(&self, rank: u32, frame: Frame) {
-        self.put(Outgoing { rank, frame, cargo: Cargo::default() });
+        self.put(Outgoing { rank, frame, cargo: Cargo::default() }, false);
     }
 
-    /// Like [`Self::queue`], with bytes that are not copied.
+    /// Leaves a frame for the next flush or poll, with bytes that are not copied.
     ///
     /// # Safety
     /// They stay valid and unchanged until the loan has nothing out.
     pub unsafe fn lend(&self, rank: u32, frame: Frame, bytes: Extent, offered: bool, loan: &Arc<Loan>) {
-        self.put(Outgoing { rank, frame, cargo: Cargo::lent(bytes, offered, loan) });
+        self.put(Outgoing { rank, frame, cargo: Cargo::lent(bytes, offered, loan) }, true);
     }
 
-    fn put(&self, outgoing: Outgoing) {
+    fn put(&self, outgoing: Outgoing, is_due: bool) {
         let mut outbox = self.outbox.lock();
         if self.leaving.get().is_none() {
             outbox.push_back(outgoing);
+            self.polls_to_go.fetch_min(if is_due { 0 } else { COMPANY }, Ordering::Relaxed);
             self.has_mail.store(true, Ordering::Release);
         }
     }
@@ -216,6 +223,7 @@ impl Network {
     /// Has the outbox sent, by this thread or by the one that has the worker.
     pub fn flush(&self) {
         if self.has_mail.load(Ordering::Acquire) {
+            self.polls_to_go.store(0, Ordering::Relaxed);
             self.is_urgent.store(true, Ordering::SeqCst);
             if self.gpudirect.is_some() { self.rouse(Rest::Asleep) } else { self.send_urgent() }
         }
@@ -241,9 +249,10 @@ impl Network {
     ) -> Option<T> {
         let (lines, spare) = guard.as_mut()?;
         let mut send = |lines: &mut Lines| {
-            if self.has_mail.load(Ordering::Acquire) {
+            if self.has_mail() {
                 let mut outbox = self.outbox.lock();
                 self.has_mail.store(false, Ordering::Relaxed);
+                self.polls_to_go.store(COMPANY, Ordering::Relaxed);
                 std::mem::swap(&mut *outbox, spare);
                 drop(outbox);
                 lines.send(spare);
@@ -274,7 +283,12 @@ impl Network {
             return false;
         }
         let Some(guard) = self.lines.try_lock() else { return false };
-        let had_mail = self.has_mail.load(Ordering::Relaxed);
+        if self.has_mail.load(Ordering::Relaxed) {
+            let _ = self
+                .polls_to_go
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |polls| polls.checked_sub(1));
+        }
+        let had_mail = self.has_mail();
         let changed = self.work(guard, |lines| lines.progress(recipient) | had_mail);
         self.send_urgent();
         changed == Some(true)
@@ -282,6 +296,7 @@ impl Network {
 
     /// For a thread that has polled and is about to sleep.
     pub fn stand_down(&self) {
+        self.flush();
         self.attended.store(false, Ordering::SeqCst);
         self.rouse(Rest::StandingBack);
     }
@@ -333,6 +348,7 @@ impl Network {
                 continue;
             }
             self.rest.store(Rest::Awake as u8, Ordering::Relaxed);
+            self.polls_to_go.store(0, Ordering::Relaxed);
             let look = |lines: &mut Lines| {
                 if let Some(&Farewell { in_order, since, deadline }) = farewell {
                     lines.say_goodbye(in_order, deadline.filter(|&at| now >= at).map(|at| at - since));

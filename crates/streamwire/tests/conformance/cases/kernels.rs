@@ -4,9 +4,15 @@ use std::thread;
 
 use streamwire::StreamExt;
 
+use crate::harness::setup::{Network, Setup};
 use crate::kit::*;
 
 const SLOW: Duration = Duration::from_millis(2);
+
+/// With no RDMA card, `gpudirect` has UCX queue copies, which such a call would hold up.
+fn may_block_cuda(setup: &Setup) -> bool {
+    !setup.threads() && setup.network != Network::GpuDirect
+}
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -15,8 +21,8 @@ pub fn cases() -> Vec<Case> {
             .gpu()
             .needs(|setup| setup.no_sm() && !setup.takes_turns()),
         // A thread that blocks in the driver can keep the other threads of its process out of it.
-        case!(freeing_while_a_receive_is_parked).gpu().data_path().needs(|setup| !setup.threads()),
-        case!(loading_a_module_while_a_receive_is_parked).gpu().data_path().needs(|setup| !setup.threads()),
+        case!(freeing_while_a_receive_is_parked).gpu().data_path().needs(may_block_cuda),
+        case!(loading_a_module_while_a_receive_is_parked).gpu().data_path().needs(may_block_cuda),
         case!(host_tasks_run_between_kernels).gpu(),
         case!(streams_wait_for_each_other).gpu(),
         case!(a_device_buffer_orders_its_streams).gpu(),
