@@ -1,7 +1,10 @@
 """The array libraries, behind the few operations that the cases need."""
 
 import ctypes
+import ctypes.util
 import functools
+import importlib.util
+import os
 
 import numpy as np
 
@@ -14,8 +17,23 @@ def has_gpu():
         return False
 
 
+HAS_UCX_WHEEL = importlib.util.find_spec("libucx") is not None
+HAS_UCX = HAS_UCX_WHEEL or os.environ.get("STREAMWIRE_UCX_LIBRARY") or ctypes.util.find_library("ucp")
+
+
+def over_ucx(kit):
+    """Where the extra is installed, the ranks have to find UCX by themselves."""
+    kit.local = False
+    kit.env = {
+        **kit.env,
+        "STREAMWIRE_LINK": "ucx",
+        **({"STREAMWIRE_UCX_LIBRARY": ""} if HAS_UCX_WHEEL else {}),
+    }
+    return kit
+
+
 class NumPy:
-    library, gpu, env = "numpy", False, {}
+    library, gpu, local, env = "numpy", False, True, {}
     mutable = reverses = transposes = True
     # What a channel makes of its arrays.
     arrives_as = "numpy.ndarray"
@@ -217,10 +235,12 @@ ALLOCATORS = {
 
 KITS = {
     "cpu-numpy": NumPy(),
+    "cpu-numpy-ucx": over_ucx(NumPy()),
     "cpu-torch": Torch(),
     "cpu-jax": Jax(),
     "cpu-dlpack": DLPack(),
     "gpu-cupy": CuPy(),
+    "gpu-cupy-ucx": over_ucx(CuPy()),
     "gpu-dlpack": GpuDLPack(),
     **{f"gpu-torch-{name}": GpuTorch(allocator) for name, allocator in ALLOCATORS.items()},
     "gpu-numba": Numba(),

@@ -7,7 +7,7 @@ import pytest
 
 import streamwire as sw
 from harness import all_cases, run_cases
-from kits import KITS, has_gpu
+from kits import HAS_UCX, KITS, has_gpu
 
 PAIRS = [
     (name, title)
@@ -31,6 +31,8 @@ def test_case(name, title):
         pytest.skip("there is no GPU")
     if KITS[name].gpu and importlib.util.find_spec(KITS[name].library.split(".")[0]) is None:
         pytest.skip(f"{KITS[name].library} is not installed")
+    if not KITS[name].local and not HAS_UCX:
+        pytest.skip("there is no UCX")
     ranks = outcomes(name)
     failures = [str(ranks)] if isinstance(ranks, sw.Error) else [rank[title] for rank in ranks if rank[title]]
     if failures:

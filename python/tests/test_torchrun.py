@@ -1,7 +1,5 @@
 """Jobs that the real torchrun starts."""
 
-import ctypes.util
-import importlib.util
 import json
 import os
 import socket
@@ -10,17 +8,12 @@ import sys
 
 import pytest
 
+from kits import HAS_UCX
+
 pytest.importorskip("torch")
 
 JACOBI = ["-m", "streamwire", "bench", "jacobi", "--memory=host", "--size=20", "--iterations=10", "--json"]
 ONE_NODE = ["--standalone", "--local-addr=127.0.0.1"]
-HAS_UCX = any(
-    [
-        os.environ.get("STREAMWIRE_UCX_LIBRARY"),
-        ctypes.util.find_library("ucp"),
-        importlib.util.find_spec("libucx"),
-    ]
-)
 
 BACKEND = """
 import os, torch, torch.distributed as dist, streamwire.torch_backend

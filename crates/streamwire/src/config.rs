@@ -298,7 +298,8 @@ fn parse_switch(text: &str) -> Result<bool, String> {
 }
 
 fn parse_name<T: From<String>>(text: &str) -> Result<Option<T>, String> {
-    Ok((!text.eq_ignore_ascii_case("auto")).then(|| text.to_owned().into()))
+    let is_unset = ["auto", "none"].iter().any(|word| text.eq_ignore_ascii_case(word));
+    Ok((!is_unset).then(|| text.to_owned().into()))
 }
 
 fn show_name(name: &Option<impl ToString>) -> String {

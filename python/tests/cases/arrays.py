@@ -148,7 +148,7 @@ def raw_and_allocated_memory(comm, kit):
         kit.get(out.view("int32", (100, 250))),
         values(LONG, "uint8", 1 - comm.rank).view("i4").reshape(100, 250),
     )
-    assert status.path == "direct"
+    assert status.path == ("direct" if kit.local else "staged (link is ucx)")
     for wrong in [(0, 8), (-1, 8), (pointer, -1), (pointer, 8, "tpu"), *[(pointer, 8)] * kit.gpu]:
         with pytest.raises(ValueError):
             sw.Buffer(*wrong)

@@ -27,8 +27,10 @@ def wildcards_probes_and_the_null_peer(comm, kit):
     assert (status.source, status.tag, kit.get(out).tolist()) == (peer, 3, [3, 0, 0, 0])
     comm.send(out, sw.NULL)
     assert comm.recv(out, sw.NULL).source is sw.NULL
-    assert comm.path(peer).link == "shared memory"
-    assert comm.path(peer).route("host", "host", 8) == ("inline", "inline")
+    assert comm.path(peer).link == ("shared memory" if kit.local else "UCX")
+    assert (
+        comm.path(peer).route("host", "host", 8) == ("inline" if kit.local else "staged (link is ucx)",) * 2
+    )
 
 
 @case("cpu-numpy")
