@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use streamwire_proto::plan::Worker;
 use streamwire_proto::route::{Memory, Target};
 use streamwire_proto::slot::{Flag, UP};
-use streamwire_proto::step::{Pieces, Place, Signal, Step, delivered, is_landed};
+use streamwire_proto::step::{Pieces, Place, Signal, Span, Step, delivered, is_landed};
 
 use crate::coverage::Event;
 use crate::data::{Area, Fault, ensure};

@@ -11,7 +11,7 @@ use streamwire_proto::step::{delivered, is_landed};
 
 use crate::seeded;
 
-const REASONS: [Reason; 15] = [
+const REASONS: [Reason; 17] = [
     Reason::Eager,
     Reason::Strict,
     Reason::OtherHost,
@@ -27,6 +27,8 @@ const REASONS: [Reason; 15] = [
     Reason::NewPair,
     Reason::NoPolling,
     Reason::Channel,
+    Reason::Separated,
+    Reason::ForcedUcx,
 ];
 
 /// Few, so that lengths and limits are often equal, or one apart.

@@ -13,7 +13,8 @@ use crate::ucx::{Arrival, Connection, Extent, Offer, Request, Worker};
 
 /// How long offered bytes wait for their receive before they are staged. A reply often just beats it.
 const HOLD: Duration = Duration::from_micros(200);
-/// UCX may report a failure before the last packets that came ahead of it.
+/// How long a line stays open once its end is known. UCX may report a failure before the last packets that came ahead
+/// of it, and the answer to a goodbye has yet to leave the card.
 const AFTERMATH: Duration = Duration::from_millis(10);
 
 /// Counts the pieces of a caller's memory that UCX is reading.
@@ -100,8 +101,8 @@ pub(super) struct Line {
     spoke: bool,
     silent: u32,
     said_goodbye: bool,
-    /// With whether the peer has left in order.
-    heard_goodbye: Option<bool>,
+    /// With whether the peer has left in order, and when.
+    heard_goodbye: Option<(bool, Instant)>,
     /// How it is going to end, and since when that is known.
     broken: Option<(Ending, Instant)>,
     /// Nothing more is sent or taken.
@@ -237,7 +238,9 @@ impl Line {
         for (index, frame) in frames.into_iter().enumerate() {
             match (frame, arrival.take_if(|_| index + 1 == count)) {
                 (Frame::Beat {}, _) => {}
-                (Frame::Goodbye { in_order }, _) => self.heard_goodbye = Some(in_order != 0),
+                (Frame::Goodbye { in_order }, _) => {
+                    self.heard_goodbye = Some((in_order != 0, Instant::now()))
+                }
                 (_, Some(Arrival::Offer(offer))) => self.offers.push_back((frame, offer, Instant::now())),
                 (_, Some(Arrival::Bytes(bytes))) => recipient.heard(rank, frame, bytes),
                 (_, None) => recipient.heard(rank, frame, &[]),
@@ -279,7 +282,8 @@ impl Line {
         self.catch_up(recipient);
         let is_quiet = self.sends.is_empty() && self.fetches.is_empty() && self.offers.is_empty();
         let is_broken = self.broken.as_ref().is_some_and(|(_, since)| since.elapsed() >= AFTERMATH);
-        if !self.shut && (is_broken || self.heard_goodbye.is_some() && is_quiet) {
+        let has_left = self.heard_goodbye.is_some_and(|(_, since)| since.elapsed() >= AFTERMATH);
+        if !self.shut && (is_broken || has_left && is_quiet) {
             self.shut = true;
             self.early.clear();
             self.offers.clear();
@@ -288,7 +292,7 @@ impl Line {
         // Only now is UCX through with the memory of both directions.
         if self.shut && is_quiet && self.closing.as_ref().is_none_or(|closing| closing.outcome().is_some()) {
             (self.over, self.closing) = (true, None);
-            let goodbye = self.heard_goodbye.map(|in_order| Ending::Goodbye { in_order });
+            let goodbye = self.heard_goodbye.map(|(in_order, _)| Ending::Goodbye { in_order });
             let ending = goodbye.or(self.broken.take().map(|(ending, _)| ending));
             ending.into_iter().for_each(|ending| recipient.parted(self.ranks[1], ending, contact));
         }
