@@ -8,7 +8,7 @@ use streamwire::{Comm, Config, Device, ErrorKind, Listener, connect_with, listen
 const KEY: Option<&[u8]> = Some(b"swordfish");
 
 fn on_host(name: &str) -> Config {
-    let (mut config, limit) = (Config::default(), Duration::from_secs(60));
+    let (mut config, limit) = (Config::from_env().unwrap(), Duration::from_secs(60));
     (config.device, config.host) = (Device::None, Some(name.into()));
     (config.timeout, config.init_timeout) = (Some(limit), limit);
     config
