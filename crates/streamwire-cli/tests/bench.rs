@@ -262,7 +262,10 @@ fn info_reports_findings_settings_and_paths() {
     let info = document("STREAMWIRE_SINGLE_COPY=off info");
     assert_eq!(info["version"], env!("CARGO_PKG_VERSION"));
     assert_eq!(info["protocol_version"], streamwire::PROTOCOL_VERSION);
-    assert_eq!(column(&info["findings"], "name"), json!(["driver", "gpu", "mps-control", "single-copy"]));
+    assert_eq!(
+        column(&info["findings"], "name"),
+        json!(["driver", "gpu", "mps-control", "ucx", "ucx-rdma", "ucx-cuda", "ucx-gdrcopy", "single-copy"])
+    );
     assert_eq!((&finding(&info, "gpu")["found"], &info["gpus"]), (&json!(false), &json!([])));
     assert_eq!(finding(&info, "single-copy")["detail"], "STREAMWIRE_SINGLE_COPY is off");
     assert_eq!(info["settings"]["single_copy"], "off");
