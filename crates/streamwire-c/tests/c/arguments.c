@@ -27,7 +27,7 @@ static void joining(void) {
   INVALID(sw_init(SETTINGS, NULL), "init: comm is NULL");
 
   INVALID(sw_join(SETTINGS, 0, 1, NULL, NULL, &comm), "allgather is NULL");
-  INVALID(sw_join(SETTINGS, 0, 0, copy_own, NULL, &comm), "1 to 1024 ranks");
+  INVALID(sw_join(SETTINGS, 0, 0, copy_own, NULL, &comm), "1 to 65536 ranks");
   INVALID(sw_join(SETTINGS, -1, 1, copy_own, NULL, &comm), "rank cannot be -1");
   INVALID(sw_join(SETTINGS, 1, 1, copy_own, NULL, &comm), "calls itself rank 1");
   FAILS(sw_join(SETTINGS, 0, 1, copy_own, &comm, &comm), SW_ERROR_SYSTEM, "returned 7");

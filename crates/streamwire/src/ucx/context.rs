@@ -75,6 +75,11 @@ impl Context {
         let unwanted: Vec<_> =
             present.iter().filter_map(|name| name.split('/').next()).filter(is_unwanted).collect();
         let devices = config.interface.as_deref().or(wishes.loopback_only.then_some("lo"));
+        if ucx.version[..2] == [1, 20] && devices == Some("lo") && env::var_os("UCX_NET_DEVICES").is_none() {
+            return Err(Error::invalid(
+                "UCX 1.20 cannot connect over loopback: use another release, or set STREAMWIRE_INTERFACE",
+            ));
+        }
         let is_chosen = |entry: &&String| {
             devices.is_none_or(|all| all.split(',').any(|one| entry.ends_with(&format!("/{one}"))))
         };
