@@ -68,7 +68,7 @@ pub(crate) fn assemble(
         let config = config?;
         config.validate()?;
         let place = Place::here(&config, &seat.folder.clone().unwrap_or_else(std::env::temp_dir));
-        Ok((config, Arrival { rank, place, nonce: nonce()? }))
+        Ok((config, Arrival { rank, place, nonce: random()? }))
     })?;
     if let Some((index, stray)) = arrivals.iter().enumerate().find(|(index, one)| one.rank != *index) {
         let claim = stray.rank;
@@ -128,7 +128,7 @@ pub(crate) fn assemble(
 /// Makes a job of threads.
 pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>> {
     config.validate()?;
-    let (sites, key) = (vec![Site::default(); size], JobKey::new(&[], nonce()?));
+    let (sites, key) = (vec![Site::default(); size], JobKey::new(&[], random()?));
     let introduce = |rank| {
         let device = choose_device(config, rank)?;
         introduce(config, &sites, sites[rank], device).map(|(card, opening)| (card, (opening, device)))
@@ -143,10 +143,6 @@ pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>>
         Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, network, device)?, None))
     };
     rest.into_iter().enumerate().map(join).collect()
-}
-
-fn nonce() -> Result<[u64; 4]> {
-    Ok([random()?, random()?, random()?, random()?])
 }
 
 /// A rank's card, and its way into the network if the job needs one.

@@ -236,12 +236,10 @@ impl Endpoint {
         let receives_lead = !alone
             && entries.iter().any(|entry| entry.reach.shared.is_err())
             && entries.iter().all(|entry| entry.what.sends || entry.local().memory != Memory::Device);
-        let count = entries.len();
-        for (early, index) in
-            (if receives_lead { 0 } else { count }..2 * count).map(|turn| (turn < count, turn % count))
-        {
+        let first_pass = (0..entries.len()).take_while(|_| receives_lead).map(|index| (index, true));
+        for (index, leading) in first_pass.chain((0..entries.len()).map(|index| (index, false))) {
             let entry = &mut entries[index];
-            if entry.null || early != (receives_lead && !entry.what.sends) {
+            if entry.null || leading != (receives_lead && !entry.what.sends) {
                 continue;
             }
             let posted = self.persist(entry.what, entry.deadline, alone, &mut stalled, |state| {

@@ -24,7 +24,6 @@ use crate::link::inbound::Inbound;
 use crate::link::peer::Peer;
 use crate::link::segment::Segment;
 use crate::link::shared::Shared;
-
 use crate::stream::lane::Point;
 
 /// An operation's index in the table, and its entry on the board.

@@ -1,8 +1,8 @@
 //! Messages to and from ranks that the network reaches.
 //!
-//! A short message from host memory that is ready is one frame. Any other is an envelope, sent when its call is made, and then
-//! pieces. The sender holds a share of its limits until it learns that the message has met its receive: from the
-//! next envelope that comes back, or by asking once it is at a limit.
+//! A short message from host memory that is ready is one frame. Any other is an envelope, sent when its call is
+//! made, and then pieces. The sender holds a share of its limits until it learns that the message has met its receive:
+//! from the next envelope that comes back, or by asking once it is at a limit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +18,6 @@ use super::Endpoint;
 use super::cpu::SHORT;
 use super::entry::Entry;
 use super::fail::Why;
-
 use super::op::{Role, Transfer};
 use super::state::State;
 use super::stock::Stall;

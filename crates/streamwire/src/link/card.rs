@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use bytemuck::Pod;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use streamwire_proto::route::{Reach, Reason};
 
 use super::network::Contact;
 use super::place::Site;
+use crate::bootstrap::secret::random_bytes;
 use crate::config::{Config, Engine, Link, Progress};
 use crate::cuda::device::{GpuInfo, gpus, has_atomics};
 use crate::error::{Attempt, Error, Result};
@@ -50,10 +52,9 @@ pub(crate) struct GpuCard {
     peers: Vec<(String, bool)>,
 }
 
-pub(crate) fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).to("get random bytes")?;
-    Ok(u64::from_ne_bytes(bytes))
+/// Up to 32 bytes of it.
+pub(crate) fn random<T: Pod>() -> Result<T> {
+    Ok(bytemuck::pod_read_unaligned(&random_bytes().to("get random bytes")?[..size_of::<T>()]))
 }
 
 impl GpuCard {
@@ -94,7 +95,7 @@ impl Card {
                 token_address: &raw const *token as u64,
             },
             site,
-            name: format!("{:016x}", random()?),
+            name: format!("{:016x}", random::<u64>()?),
             contact: None,
             gpu: gpu.map(|info| GpuCard::new(info, config.engine)).transpose()?,
             single_copy: config.single_copy,

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -17,6 +17,7 @@ use rustix::net::{
 };
 
 use super::frame::{Frame, HEADER, PAYLOAD};
+use super::knocker::Knocker;
 use super::private::Private;
 use super::tenancy::Tenancy;
 
@@ -81,7 +82,7 @@ impl Socket {
         let mut outbox = self.outbox.lock();
         outbox.push_back(packet);
         if outbox.len() == 1 && !self.flush(&mut outbox) {
-            self.door.knock();
+            self.door.wake.knock();
         }
     }
 
@@ -105,7 +106,7 @@ impl Socket {
 
 /// The way in to a hub, for sockets made in this process.
 pub(crate) struct Door {
-    wake: OwnedFd,
+    wake: Knocker,
     /// `None` once the hub is shut.
     arrivals: Mutex<Option<Vec<OwnedFd>>>,
     dialled: Mutex<Vec<Arc<Socket>>>,
@@ -115,22 +116,16 @@ pub(crate) struct Door {
 
 impl Door {
     pub fn new() -> Result<Arc<Self>> {
-        let wake = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .to("create an eventfd")?;
+        let wake = Knocker::new()?;
         let (dialled, lasting) = Default::default();
         Ok(Arc::new(Self { wake, arrivals: Mutex::new(Some(Vec::new())), dialled, lasting }))
-    }
-
-    fn knock(&self) {
-        // It fails only when it is due to wake already.
-        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
     /// Refuses new connections and ends the hub's thread.
     pub fn shut(&self) {
         *self.arrivals.lock() = None;
         self.dialled.lock().clear();
-        self.knock();
+        self.wake.knock();
     }
 
     fn socket(self: &Arc<Self>, fd: OwnedFd, dialled: Option<u32>) -> Arc<Socket> {
@@ -194,14 +189,14 @@ impl Hub {
                 let Some(()) = door.arrivals.lock().as_mut().map(|all| all.push(theirs)) else {
                     return Ok(false);
                 };
-                door.knock();
+                door.wake.knock();
                 ours
             }
         };
         let socket = self.door.socket(fd, Some(rank));
         socket.greet(hello, memory);
         self.door.dialled.lock().push(socket);
-        self.door.knock();
+        self.door.wake.knock();
         Ok(true)
     }
 
@@ -232,7 +227,7 @@ impl Hub {
 
             let fixed = [Some(self.door.wake.as_fd()), listening.as_deref().map(AsFd::as_fd)];
             let (fixed, ready) = server.poll(fixed.into_iter().flatten());
-            let _ = rustix::io::read(&self.door.wake, &mut [0; 8]);
+            self.door.wake.answer();
             server.serve(&ready);
             if let Some(listening) = listening.as_ref().filter(|_| fixed[1]) {
                 server

@@ -17,13 +17,13 @@ mod packet;
 mod tests;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags};
 
 pub(crate) use self::contact::{Contact, Opening};
 use self::line::Cargo;
@@ -31,8 +31,9 @@ pub(crate) use self::line::Loan;
 use self::lines::{Lines, Outgoing};
 pub(crate) use self::packet::JobKey;
 use super::frame::Frame;
+use super::knocker::Knocker;
 use crate::cuda::device::Device;
-use crate::error::{Attempt, Result};
+use crate::error::Result;
 use crate::idle::Idle;
 use crate::ucx::{Context, Extent};
 
@@ -119,7 +120,7 @@ pub(crate) struct Network {
     attended: AtomicBool,
     rest: AtomicU8,
     leaving: OnceLock<Farewell>,
-    wake: OwnedFd,
+    wake: Knocker,
     news: RawFd,
     /// The time between heartbeats, which suits the least patient rank.
     beat: Duration,
@@ -142,8 +143,7 @@ impl Network {
         Ok(Arc::new(Self {
             beat: timeouts.fold(FAREWELL, Duration::min) / BEATS,
             peer_timeout: contact.peer_timeout,
-            wake: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-                .to("create an eventfd")?,
+            wake: Knocker::new()?,
             news: worker.descriptor()?,
             lines: Mutex::new(Some((Lines::new(worker, rank as u32, key, contacts), VecDeque::new()))),
             outbox: Mutex::default(),
@@ -305,13 +305,8 @@ impl Network {
         if self.rest.load(Ordering::SeqCst) == from as u8
             && self.rest.swap(Rest::Awake as u8, Ordering::AcqRel) != Rest::Awake as u8
         {
-            self.knock();
+            self.wake.knock();
         }
-    }
-
-    fn knock(&self) {
-        // It fails only when the thread is due to wake already.
-        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
     /// Has [`Self::serve`] end, once each peer has all that was sent to it or is lost, or at `deadline`.
@@ -324,7 +319,7 @@ impl Network {
             deadline: deadline.map(|at| at.max(since + LAST_WORDS)),
         });
         drop(outbox);
-        self.knock();
+        self.wake.knock();
     }
 
     /// The network's thread.
@@ -384,7 +379,7 @@ impl Network {
         // Whatever ends the wait, the caller looks for news again.
         let _ = rustix::event::poll(&mut fds[..1 + usize::from(for_news)], limit.try_into().ok().as_ref());
         if !fds[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.wake, &mut [0; 8]);
+            self.wake.answer();
         }
     }
 }
