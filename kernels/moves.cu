@@ -8,6 +8,7 @@
 //  - one thread waits for each move, and passes its verdict to the move's other blocks.
 // A mirror has no gate. A kernel therefore ignores mirrors if a failure may be ahead of it in its stream.
 #include "launch.cuh"
+#include "walk.cuh"
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -80,6 +81,17 @@ template <int N>
 struct Batch {
   Launch launch;
   Move moves[N];
+};
+
+// Goes with a move whose memory is not all contiguous. Its addresses are then those of the whole message.
+struct Lay {
+  const sw_walk::Walk *from, *to;
+  u64 first;
+};
+
+template <int N>
+struct LaidBatch : Batch<N> {
+  Lay lays[N];
 };
 
 __device__ u64 load(const u64* word) { return *(const volatile u64*)word; }
@@ -212,12 +224,18 @@ __device__ u64 length(const Move& move, u64 verdict) {
   return target(verdict) && whole > move.raised ? min(move.len, whole - move.raised) : 0;
 }
 
+__device__ sw_walk::Walks& walks() {
+  __shared__ sw_walk::Walks both;
+  return both;
+}
+
 template <int Unroll>
-__device__ void copy(const Move& move, u64 verdict, u32 block) {
+__device__ void copy(const Move& move, const Lay* lay, u64 verdict, u32 block) {
   const u64 len = length(move, verdict);
   if (len == 0) return;
   const bool from_host = move.options & kDelivers && target(verdict) != kDeviceLanding;
   const char* from = from_host ? move.from_host_landing : move.from;
+  if (lay && (lay->from || lay->to)) return sw_walk::copy(walks(), from, move.to, lay->first, len, block, move.blocks);
   const u64 skew = (u64)from ^ (u64)move.to;
   if (skew % 16 == 0) copy_words<uint4, Unroll>(from, move.to, len, block, move.blocks);
   else if (skew % 4 == 0) copy_words<u32, Unroll>(from, move.to, len, block, move.blocks);
@@ -250,11 +268,12 @@ __device__ void conclude(const Launch& launch, const Move& move, u64 verdict, bo
 }
 
 template <int N>
-__device__ void run(const Batch<N>& batch) {
+__device__ void run(const Batch<N>& batch, const Lay* lays = nullptr) {
   const Launch& launch = batch.launch;
   u32 index = 0, block = blockIdx.x;
   while (index < launch.moves && block >= batch.moves[index].blocks) block -= batch.moves[index++].blocks;
   const bool wary = threadIdx.x < 64 && is_wary(launch);
+  if (lays && index < launch.moves) walks().fetch(lays[index].from, lays[index].to), __syncthreads();
   await_predecessor();
 
   // The second warp, so that a raise never queues behind the first warp's wait.
@@ -278,7 +297,7 @@ __device__ void run(const Batch<N>& batch) {
   }
   // Not sooner: a successor's blocks would fill the GPU while this one is parked.
   admit_successor();
-  copy<4>(move, verdict, block);
+  copy<4>(move, lays ? lays + index : nullptr, verdict, block);
   __syncthreads();
   if (threadIdx.x == 32) conclude(launch, move, verdict, wary && !move.awaited);
 }
@@ -296,14 +315,27 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_
   run(batch);
 }
 
+extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_moves(const __grid_constant__ LaidBatch<16> batch) {
+  run(batch, batch.lays);
+}
+
 // One long copy, on the whole GPU. It never parks: the launch before it has done the waiting.
-extern "C" __global__ void __launch_bounds__(512, 2) sw_bulk_move(const __grid_constant__ Batch<1> batch) {
+__device__ void run_bulk(const Batch<1>& batch, const Lay* lay) {
   const Move& move = batch.moves[0];
   const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);
+  if (lay) walks().fetch(lay->from, lay->to), __syncthreads();
   await_predecessor();
   // Through L1, so that only an SM's first block pays a trip to memory for it.
   const u64 verdict = move.awaited ? verdict_from(move, __ldca(&move.scratch->verdict_of)) : kUp;
-  copy<8>(move, verdict, blockIdx.x);
+  copy<8>(move, lay, verdict, blockIdx.x);
   __syncthreads();
   if (threadIdx.x == 0) conclude(batch.launch, move, verdict, wary);
+}
+
+extern "C" __global__ void __launch_bounds__(512, 2) sw_bulk_move(const __grid_constant__ Batch<1> batch) {
+  run_bulk(batch, nullptr);
+}
+
+extern "C" __global__ void __launch_bounds__(512, 2) sw_laid_bulk_move(const __grid_constant__ LaidBatch<1> batch) {
+  run_bulk(batch, batch.lays);
 }

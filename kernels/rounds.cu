@@ -2,6 +2,7 @@
 // end. crates/streamwire/src/cuda/rounds.rs fills in these structures, and the device header has the protocol.
 #include "launch.cuh"
 #include "streamwire_device.cuh"
+#include "walk.cuh"
 
 using namespace sw_detail;
 
@@ -38,6 +39,29 @@ struct Batch {
 constexpr u64 kInAGraph = 1;
 // What a warp copies before it looks for more.
 constexpr u64 kTile = 8 << 10;
+
+// A flag of a handle: its buffer is not contiguous. The walk of each end comes just before its state.
+constexpr u32 kLaid = 64;
+
+// Copies positions out of such a buffer or into it, as one of `blocks`. `other` is the state of a receiver that is
+// written to directly.
+__device__ __noinline__ void copy_laid(const Task& task, State* other, const char* from, char* to, u64 first, u64 len,
+                                       u32 block, u32 blocks) {
+  __shared__ sw_walk::Walks walks;
+  const End end(task.handle);
+  const auto walk = [](State* state) { return state ? (const sw_walk::Walk*)state - 1 : nullptr; };
+  __syncthreads();
+  if (end.flags & kSends) walks.fetch(walk(end.state), walk(other));
+  else walks.fetch(nullptr, walk(end.state));
+  __syncthreads();
+  sw_walk::copy(walks, from, to, first, len, block, blocks);
+}
+
+__device__ void send_laid(const Task& task, u64 door, Link& link, u64 first, u64 len, u32 block, u32 blocks) {
+  const End end(task.handle);
+  char* to = destination(end, door, link);
+  copy_laid(task, (door & kWay) == kDirect ? link.state : nullptr, end.data, to, first, len, block, blocks);
+}
 
 // The host hears of a way only when it changes, since a write over the bus holds up the next kernel.
 __device__ void note_way(const End& end, u64 told, u64 way) {
@@ -179,7 +203,7 @@ __device__ void send(const End& end, const Task& task, u32 block) {
   const Share share(end, task, block);
   const u32 acts = task.acts, partitions = task.last - task.first;
   if (!(acts & (kPrepare | kClose))) admit_successor();
-  const Parcel<Block, 4> parcel(end.data + share.offset, share.len);
+  const Parcel<Block, 4> parcel(end.data + share.offset, end.flags & kLaid ? 0 : share.len);
   Link link = load(&end.state->link);
   if (acts & kEnter && end.flags & kPartitioned) {
     const u64 round = load(&end.state->round);
@@ -202,7 +226,8 @@ __device__ void send(const End& end, const Task& task, u32 block) {
   if (acts & kLeave) {
     door = share.agree(door);
     const bool goes = door & kWay && !(door & kShut);
-    if (goes) parcel.deliver(destination(end, door, link) + share.offset);
+    if (goes && end.flags & kLaid) send_laid(task, door, link, share.offset, share.len, 0, 1);
+    else if (goes) parcel.deliver(destination(end, door, link) + share.offset);
     if (!share.is_last()) return;
     if (goes) announce<Block>(end, door, link, task.first, task.last);
     else if (threadIdx.x == 0) refuse(end, door & kWay ? kStarved : kInactive, task.first), fence(true);
@@ -253,6 +278,17 @@ __device__ void copy_tiles(const End& end, const Task& task, const char* from, c
   }
 }
 
+// The same for a receiver that is not contiguous. All threads of a block read the same claims, which only the library
+// makes on such an end.
+__device__ void receive_laid(const Task& task, const char* from, u64 claim, u32 blocks) {
+  const End end(task.handle);
+  const u32 block = blockIdx.x % blocks;
+  for (u32 first = task.first, last; first < task.last; first = last + 1) {
+    for (last = first; last < task.last && (!claim || load(&end.cell(last).claim) == claim);) last++;
+    if (last > first) copy_laid(task, nullptr, from, end.data, first * end.size, (last - first) * end.size, block, blocks);
+  }
+}
+
 __device__ void close_receive(const End& end, u64 way, u64 round, u64 told, State* sender) {
   for (u32 index = threadIdx.x; way != kRelay && index < (end.size ? end.count : 1); index += blockDim.x)
     add(&end.cell(index).bases[round & 1], (end.size ? end.size : kWhole) + (way == kLanding ? kLanded : 0));
@@ -284,7 +320,8 @@ __device__ void take_partitions(const End& end, const Task& task, u64 way, u64 r
     __syncthreads();
   }
   if (task.acts & kCopy) {
-    copy_tiles(end, task, source(end, way, round), end.data, mine, 1);
+    if (end.flags & kLaid) receive_laid(task, source(end, way, round), mine, 1);
+    else copy_tiles(end, task, source(end, way, round), end.data, mine, 1);
     __syncthreads();
   }
   if (task.acts & kLeave) {
@@ -312,6 +349,7 @@ __device__ void receive(const End& end, const Task& task, u32 block) {
 
   const bool is_staged = way && way != kDirect;
   if (is_staged && end.flags & kPartitioned) take_partitions(end, task, way, round);
+  else if (is_staged && end.flags & kLaid) copy_laid(task, nullptr, source(end, way, round), end.data, share.offset, share.len, 0, 1);
   else if (is_staged) Parcel<Block, 4>(source(end, way, round) + share.offset, share.len).deliver(end.data + share.offset);
   if (share.is_last() && way && task.acts & kClose) close_receive(end, way, round, told, sender);
 }
@@ -558,9 +596,15 @@ extern "C" __global__ void __launch_bounds__(512, 2) sw_round_copies(const __gri
   if (end.flags & kSends) {
     const u64 door = load(&end.state->door);
     Link link = load(&end.state->link);
-    if (door & kWay && !(door & kShut)) copy_tiles(end, task, end.data, destination(end, door, link), 0, blocks);
+    const u64 first = task.first * end.size, len = (task.last - task.first) * end.size;
+    if (!(end.flags & kLaid)) {
+      if (door & kWay && !(door & kShut)) copy_tiles(end, task, end.data, destination(end, door, link), 0, blocks);
+    } else if (const u64 agreed = Block::share(door); agreed & kWay && !(agreed & kShut)) {
+      send_laid(task, agreed, link, first, len, blockIdx.x % blocks, blocks);
+    }
   } else if (const u64 way = load(&end.state->way), round = load(&end.state->round); way && way != kDirect) {
     const u64 claim = end.flags & kPartitioned ? 4 * round + kByLibrary : 0;
-    copy_tiles(end, task, source(end, way, round), end.data, claim, blocks);
+    if (end.flags & kLaid) receive_laid(task, source(end, way, round), claim, blocks);
+    else copy_tiles(end, task, source(end, way, round), end.data, claim, blocks);
   }
 }

@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Each source, the architectures that it is built for, and the crate that embeds the result.
 TARGETS = [
+    ("kernels/access.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/moves.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/reduce.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/rounds.cu", (70, 90), "crates/streamwire/ptx"),

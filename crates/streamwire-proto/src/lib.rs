@@ -2,7 +2,7 @@
 //!
 //! A call is matched ([`ring`], [`board`], [`unexpected`]), given a [`route`], and turned into a [`plan`] of
 //! [`step`]s, which the [`schedule`] assigns to queues. The two ends' steps meet in a [`slot`]. A [`collective`]
-//! is rounds of such calls.
+//! is rounds of such calls. A [`shape`] says where the bytes of a message that is not contiguous are.
 //!
 //! A persistent request is matched once ([`pairing`]). Each round is then steps at its [`desk`], which the [`relay`]
 //! answers [`partition`] by partition.
@@ -23,10 +23,11 @@ pub mod relay;
 pub mod ring;
 pub mod route;
 pub mod schedule;
+pub mod shape;
 pub mod slot;
 pub mod step;
 mod sync;
 pub mod unexpected;
 
 /// Ranks talk to each other only if they agree on this.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;

@@ -94,6 +94,15 @@ impl Plan {
         plan
     }
 
+    /// The same for a host buffer that is not contiguous.
+    pub fn pack_and_transmit(len: u64) -> Self {
+        let mut plan = Self::by(Worker::Cpu);
+        for (span, value) in chunks(len, len) {
+            plan.cpu.extend_from_slice(&[copy(Buffer, Bounce, span), Transmit(Bounce, span, value)]);
+        }
+        plan
+    }
+
     /// A receive that fetches from its sender's window.
     pub fn fetch(own: Memory, len: u64, offer: Offer) -> Self {
         let mut plan = Self::between(own, offer.memory);

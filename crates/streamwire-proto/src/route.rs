@@ -54,10 +54,12 @@ pub enum Reason {
     Separated,
     /// `link` is `ucx`.
     ForcedUcx,
+    /// The buffer is not contiguous, and the other end cannot follow its layout.
+    Layout,
 }
 
 impl Reason {
-    const ALL: [(Self, &str); 17] = [
+    const ALL: [(Self, &str); 18] = [
         (Self::Eager, "the message is within eager_limit"),
         (Self::Strict, "progress is strict"),
         (Self::OtherHost, "the ranks are on different hosts"),
@@ -81,6 +83,7 @@ impl Reason {
             "the ranks share no memory: their launchers, users, network namespaces or temporary folders differ",
         ),
         (Self::ForcedUcx, "link is ucx"),
+        (Self::Layout, "the buffer is not contiguous, and the other end cannot follow its layout"),
     ];
 }
 

@@ -169,6 +169,8 @@ pub struct Terms {
     pub mirrors_ready: bool,
     /// The owner copies its whole host landing, so the visitor must clear what the message leaves unwritten.
     pub copies_whole_landing: bool,
+    /// The owner's own buffer is not contiguous, and [`Slot::walk`] is set.
+    pub has_walk: bool,
     /// The [code](crate::route::Path::code) of the path that a long message takes to this receive.
     pub path: u8,
 }
@@ -199,6 +201,8 @@ pub struct Slot {
     pub second: WindowCell,
     /// A receive's host landing.
     pub third: WindowCell,
+    /// The [walk](crate::shape::Shape::write_walk) of `main`, if the terms say so. A reset leaves it as it is.
+    pub walk: WindowCell,
 }
 
 impl Slot {
@@ -223,7 +227,7 @@ impl Slot {
     /// States the terms, before the slot is published. The ticket stays as [`Self::reset`] made it.
     pub fn set_terms(&self, terms: Terms) {
         let bits = u64::from(terms.mirrors_ready) | u64::from(terms.copies_whole_landing) << 1;
-        self.terms.store(bits | u64::from(terms.path) << 8, Relaxed);
+        self.terms.store(bits | u64::from(terms.has_walk) << 2 | u64::from(terms.path) << 8, Relaxed);
     }
 
     /// What the owner stated.
@@ -233,6 +237,7 @@ impl Slot {
             ticket: self.ticket.load(Relaxed),
             mirrors_ready: bits & 1 != 0,
             copies_whole_landing: bits & 2 != 0,
+            has_walk: bits & 4 != 0,
             path: (bits >> 8) as u8,
         }
     }

@@ -44,6 +44,11 @@ pub struct Span {
 }
 
 impl Span {
+    /// The same bytes, as positions of a [shape](crate::shape).
+    pub fn positions(self) -> Range<u64> {
+        self.offset..self.offset + self.len
+    }
+
     /// The same bytes, as a range.
     pub fn range(self) -> Range<usize> {
         self.offset as usize..(self.offset + self.len) as usize

@@ -49,6 +49,7 @@ pub use streamwire_proto::route::{Path, Reason};
 pub use self::address::{ANY, Any, Destination, NULL, Null, Source, Status, TagFilter};
 pub use self::buffer::argument::{RecvBuf, SendBuf};
 pub use self::buffer::guard::{ReadGuard, StreamGuard, WriteGuard};
+pub use self::buffer::layout::Layout;
 pub use self::buffer::{Buffer, Memory, Whereabouts};
 pub use self::comm::channel::{Channel, Parcel};
 pub use self::comm::collective::array::{Elements, ElementsMut};

@@ -6,6 +6,7 @@ mod matching;
 mod pairing;
 mod partitions;
 mod routes;
+mod shapes;
 mod tiling;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -11,7 +11,7 @@ use streamwire_proto::step::{delivered, is_landed};
 
 use crate::seeded;
 
-const REASONS: [Reason; 17] = [
+const REASONS: [Reason; 18] = [
     Reason::Eager,
     Reason::Strict,
     Reason::OtherHost,
@@ -29,6 +29,7 @@ const REASONS: [Reason; 17] = [
     Reason::Channel,
     Reason::Separated,
     Reason::ForcedUcx,
+    Reason::Layout,
 ];
 
 /// Few, so that lengths and limits are often equal, or one apart.

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg, sys};
 
 use super::Buffer;
+use super::area::{self, Area};
 use super::uses::{Dependencies, Lease, User};
 use crate::cuda::memory::copy_and_wait;
 use crate::cuda::queue::Queue;
@@ -66,7 +67,7 @@ pub struct StreamGuard<'a> {
 }
 
 impl StreamGuard<'_> {
-    /// The address of the buffer's first element.
+    /// The address of the buffer's first element, or of the lowest byte of a selection.
     pub fn ptr(&self) -> sys::CUdeviceptr {
         self.pointer
     }
@@ -96,22 +97,28 @@ impl<T: Pod> Buffer<T> {
     /// Like every access from the host, it fails if that work came after a failure that has not been reported.
     pub fn read(&self) -> Result<ReadGuard<'_, T>> {
         self.require_host()?;
-        Ok(ReadGuard { _lease: self.lease_now(false)?, values: self.values(), buffer: PhantomData })
+        Ok(ReadGuard {
+            _lease: self.lease_now(false, User::Guard)?,
+            values: self.values(),
+            buffer: PhantomData,
+        })
     }
 
     /// Waits for queued work that uses a host buffer, and lends its contents.
     pub fn write(&self) -> Result<WriteGuard<'_, T>> {
         self.require_host()?;
-        Ok(WriteGuard { _lease: self.lease_now(true)?, values: self.values(), buffer: PhantomData })
+        Ok(WriteGuard {
+            _lease: self.lease_now(true, User::Guard)?,
+            values: self.values(),
+            buffer: PhantomData,
+        })
     }
 
     /// Waits for queued work that writes it, and copies it from host or device memory.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let Some(device) = self.storage.0.device else { return Ok(self.read()?.to_vec()) };
-        let (_lease, mut values) = (self.lease_now(false)?, vec![T::zeroed(); self.len]);
-        let len = size_of_val(&values[..]);
+        let (_lease, mut values) = (self.lease_now(false, User::Copy)?, vec![T::zeroed(); self.len]);
         // SAFETY: the buffer is leased, and the vector is as long.
-        unsafe { copy_and_wait(device, self.address() as u64, values.as_mut_ptr() as u64, len) }?;
+        unsafe { self.copy_now(self.view().bytes().area(), Area::plain(values.as_mut_ptr() as usize)) }?;
         Ok(values)
     }
 
@@ -124,12 +131,23 @@ impl<T: Pod> Buffer<T> {
                 self.len
             )));
         }
-        let Some(device) = self.storage.0.device else {
-            return self.write().map(|mut to| to.copy_from_slice(values));
-        };
-        let _lease = self.lease_now(true)?;
+        let _lease = self.lease_now(true, User::Copy)?;
         // SAFETY: the buffer is leased, and the slice is as long.
-        unsafe { copy_and_wait(device, values.as_ptr() as u64, self.address() as u64, size_of_val(values)) }
+        unsafe { self.copy_now(Area::plain(values.as_ptr() as usize), self.view().bytes().area()) }
+    }
+
+    /// # Safety
+    /// One is the buffer, which is leased, and the other is host memory of its length.
+    unsafe fn copy_now(&self, from: Area<'_>, to: Area<'_>) -> Result<()> {
+        let len = self.footprint.len() as u64;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.storage.0.device {
+                Some(device) => copy_and_wait(device, from, to, len)?,
+                None => area::copy(from, to, 0..len),
+            }
+        }
+        Ok(())
     }
 
     /// Lends a device buffer to kernels on `stream` that read it.
@@ -146,9 +164,9 @@ impl<T: Pod> Buffer<T> {
         std::ptr::slice_from_raw_parts_mut(self.address() as *mut T, self.len)
     }
 
-    fn lease_now(&self, writes: bool) -> Result<Lease> {
+    fn lease_now(&self, writes: bool, user: User) -> Result<Lease> {
         let mut after = Dependencies::new();
-        let lease = self.view().lease(writes, User::Guard, None, &mut after)?;
+        let lease = self.view().lease(writes, user, None, &mut after)?;
         poll_until(|| after.iter().all(|point| point.is_reached() || point.failure().is_some()));
         if let Some(failure) = after.iter().find_map(|point| point.failure()) {
             return Err(failure.report());

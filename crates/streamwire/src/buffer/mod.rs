@@ -1,7 +1,9 @@
 //! Memory that queued work can safely hold on to.
 
+pub(crate) mod area;
 pub(crate) mod argument;
 pub(crate) mod guard;
+pub(crate) mod layout;
 pub(crate) mod storage;
 pub(crate) mod uses;
 
@@ -13,7 +15,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 
-use self::storage::{Location, Storage, View};
+use self::layout::Layout;
+use self::storage::{Footprint, Location, Storage, View};
 use self::uses::{Dependencies, User};
 use crate::cuda::capture::Relaxed;
 use crate::cuda::device::gpus;
@@ -44,7 +47,7 @@ pub enum Whereabouts {
     Gpu(usize),
 }
 
-/// A shared array in host or device memory, or a range of one.
+/// A shared array in host or device memory, or a [range](Self::slice) or [selection](Self::select) of one.
 ///
 /// Clones and slices refer to the same memory, which lives until they and all work queued on it are gone. Every
 /// use is checked against the others. One that conflicts with work on another stream waits for that work. One that
@@ -52,8 +55,8 @@ pub enum Whereabouts {
 /// [`Busy`](crate::ErrorKind::Busy).
 pub struct Buffer<T> {
     storage: Held,
+    footprint: Footprint,
     /// In elements.
-    start: usize,
     len: usize,
     read_only: bool,
     element: PhantomData<fn() -> T>,
@@ -74,7 +77,7 @@ impl Drop for Reaps {
 
 impl<T> Clone for Buffer<T> {
     fn clone(&self) -> Self {
-        Self { storage: self.storage.clone(), ..*self }
+        Self { storage: self.storage.clone(), footprint: self.footprint.clone(), ..*self }
     }
 }
 
@@ -113,7 +116,7 @@ impl<T: Pod> Buffer<T> {
     fn whole(storage: Storage, len: usize) -> Self {
         Self {
             storage: Held(Arc::new(storage), Reaps),
-            start: 0,
+            footprint: (0..len * size_of::<T>()).into(),
             len,
             read_only: false,
             element: PhantomData,
@@ -203,7 +206,11 @@ impl<T: Pod> Buffer<T> {
     /// As for [`Self::from_raw`], the caller orders the operations on it with all other accesses to the memory.
     #[must_use]
     pub unsafe fn alias(&self) -> Self {
-        Self { storage: Held(Arc::new(self.storage.0.alias()), Reaps), ..*self }
+        Self {
+            storage: Held(Arc::new(self.storage.0.alias()), Reaps),
+            footprint: self.footprint.clone(),
+            ..*self
+        }
     }
 
     /// The number of elements.
@@ -216,7 +223,8 @@ impl<T: Pod> Buffer<T> {
         self.len == 0
     }
 
-    /// The address of its first element, in host or device memory. Accesses through it are not checked or ordered.
+    /// The address of its first element, or of the lowest byte of a selection, in host or device memory. Accesses
+    /// through it are not checked or ordered.
     pub fn as_ptr(&self) -> *mut T {
         self.address() as *mut T
     }
@@ -228,6 +236,7 @@ impl<T: Pod> Buffer<T> {
 
     /// A range of its elements.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.require_contiguous("sliced")?;
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&before) => before.saturating_add(1),
@@ -244,7 +253,42 @@ impl<T: Pod> Buffer<T> {
                 self.len
             )));
         }
-        Ok(Self { start: self.start + start, len: end - start, ..self.clone() })
+        let [low, high] = [start, end].map(|index| self.footprint.range.start + index * size_of::<T>());
+        Ok(Self { footprint: (low..high).into(), len: end - start, ..self.clone() })
+    }
+
+    /// The bytes that `layout` selects, as a buffer that any send, receive, put or get takes.
+    ///
+    /// Its uses conflict only with those that share a byte with it, so a kernel can work on the inside of an array
+    /// while its faces travel.
+    pub fn select(&self, layout: &Layout) -> Result<Self> {
+        self.require_contiguous("selected from")?;
+        let (Footprint { range, .. }, Layout { bytes, shape }) = (&self.footprint, layout);
+        if bytes.end > range.len() {
+            let (end, len) = (bytes.end, range.len());
+            return Err(Error::invalid(format_args!(
+                "the layout ends at byte {end}, and the buffer has {len}"
+            )));
+        }
+        let size = size_of::<T>().max(1);
+        if !layout.nbytes().is_multiple_of(size) || !bytes.start.is_multiple_of(align_of::<T>()) {
+            return Err(Error::invalid(format_args!(
+                "the layout does not select whole elements of {size} bytes"
+            )));
+        }
+        let footprint =
+            Footprint { range: range.start + bytes.start..range.start + bytes.end, shape: shape.clone() };
+        Ok(Self { footprint, len: layout.nbytes() / size, ..self.clone() })
+    }
+
+    /// Whether its elements are in a row. Only a [selection](Self::select)'s may not be.
+    pub fn is_contiguous(&self) -> bool {
+        self.footprint.shape.is_none()
+    }
+
+    pub(crate) fn require_contiguous(&self, done: &str) -> Result<()> {
+        let refusal = || Error::invalid(format_args!("a buffer that is not contiguous cannot be {done}"));
+        self.is_contiguous().then_some(()).ok_or_else(refusal)
     }
 
     /// A view through which it cannot be written or received into.
@@ -263,17 +307,17 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub(crate) fn address(&self) -> usize {
-        self.storage.0.address + self.start * size_of::<T>()
+        self.storage.0.address + self.footprint.range.start
     }
 
     pub(crate) fn view(&self) -> View<'_> {
-        let range = self.start * size_of::<T>()..(self.start + self.len) * size_of::<T>();
-        View { storage: &self.storage.0, range, read_only: self.read_only }
+        View { storage: &self.storage.0, footprint: self.footprint.clone(), read_only: self.read_only }
     }
 
+    /// Fails unless it can be lent as a slice.
     pub(crate) fn require_host(&self) -> Result<()> {
         match self.memory() {
-            Memory::Host => Ok(()),
+            Memory::Host => self.require_contiguous("lent as a slice"),
             Memory::Device => {
                 Err(Error::invalid("the buffer is in device memory, which the CPU cannot address"))
             }

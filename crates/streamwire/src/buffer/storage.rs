@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use streamwire_proto::route::Memory;
+use streamwire_proto::shape::{Shape, overlap};
 
+use super::area::Area;
 use super::uses::{Dependencies, Lease, User, Uses};
 use crate::cuda::device::Device;
 use crate::cuda::graveyard;
@@ -40,9 +42,66 @@ impl Location {
 /// The bytes of one transfer.
 #[derive(Clone)]
 pub(crate) struct Bytes {
+    /// That of the lowest.
     pub address: usize,
     pub len: usize,
+    pub shape: Option<Arc<Shape>>,
     pub location: Location,
+}
+
+impl Bytes {
+    pub fn area(&self) -> Area<'_> {
+        Area { address: self.address, shape: self.shape.as_deref() }
+    }
+
+    /// The distance from the lowest to the end of the highest.
+    pub fn reach(&self) -> usize {
+        self.shape.as_ref().map_or(self.len, |shape| shape.reach() as usize)
+    }
+
+    /// In the address space.
+    pub fn footprint(&self) -> Footprint {
+        Footprint { range: self.address..self.address + self.reach(), shape: self.shape.clone() }
+    }
+}
+
+/// Some bytes of a range, from its first to its last: all of them, unless there is a shape.
+#[derive(Clone)]
+pub(crate) struct Footprint {
+    pub range: Range<usize>,
+    pub shape: Option<Arc<Shape>>,
+}
+
+impl From<Range<usize>> for Footprint {
+    fn from(range: Range<usize>) -> Self {
+        Self { range, shape: None }
+    }
+}
+
+impl Footprint {
+    pub fn len(&self) -> usize {
+        self.shape.as_ref().map_or(self.range.len(), |shape| shape.size() as usize)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let exactly = || {
+            let [ours, theirs] = [self, other].map(|one| one.range.start as u64..one.range.end as u64);
+            overlap((&ours, self.shape.as_deref()), (&theirs, other.shape.as_deref()))
+        };
+        self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
+            && (self.shape.is_none() && other.shape.is_none() || exactly())
+    }
+
+    /// Whether it plainly has every byte of `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (&self.shape, &other.shape) {
+            (None, _) => self.range.start <= other.range.start && other.range.end <= self.range.end,
+            (Some(ours), Some(theirs)) => {
+                self.range == other.range && (Arc::ptr_eq(ours, theirs) || ours == theirs)
+            }
+            (Some(_), None) => false,
+        }
+    }
 }
 
 pub(crate) struct Storage {
@@ -101,11 +160,11 @@ impl Drop for Storage {
     }
 }
 
-/// A range of a [`Storage`], whatever its element type.
+/// A part of a [`Storage`], whatever its element type.
 #[derive(Clone)]
 pub(crate) struct View<'a> {
     pub storage: &'a Arc<Storage>,
-    pub range: Range<usize>,
+    pub footprint: Footprint,
     pub read_only: bool,
 }
 
@@ -113,27 +172,33 @@ pub(crate) struct View<'a> {
 #[derive(Clone)]
 pub(crate) struct Extent {
     pub storage: Arc<Storage>,
-    pub range: Range<usize>,
+    pub footprint: Footprint,
 }
 
 impl Extent {
     pub fn view(&self) -> View<'_> {
-        View { storage: &self.storage, range: self.range.clone(), read_only: false }
+        View { storage: &self.storage, footprint: self.footprint.clone(), read_only: false }
     }
 }
 
 impl View<'_> {
-    /// Fails if it is read-only and is to be written.
+    /// Fails if it is to be written, and is read-only or has a byte twice.
     pub fn extent(&self, writes: bool) -> Result<Extent> {
-        self.allow(writes).map(|()| Extent { storage: Arc::clone(self.storage), range: self.range.clone() })
+        self.allow(writes)
+            .map(|()| Extent { storage: Arc::clone(self.storage), footprint: self.footprint.clone() })
     }
 
-    fn allow(&self, writes: bool) -> Result<()> {
-        if writes && self.read_only { Err(Error::invalid("the buffer is read-only")) } else { Ok(()) }
+    pub fn allow(&self, writes: bool) -> Result<()> {
+        if writes && self.read_only {
+            return Err(Error::invalid("the buffer is read-only"));
+        }
+        let destination = self.footprint.shape.as_ref().filter(|_| writes);
+        destination.map_or(Ok(()), |shape| shape.check_distinct().map_err(Error::invalid))
     }
+
     pub fn bytes(&self) -> Bytes {
-        let location = self.storage.location.clone();
-        Bytes { address: self.storage.address + self.range.start, len: self.range.len(), location }
+        let (Footprint { range, shape }, location) = (self.footprint.clone(), self.storage.location.clone());
+        Bytes { address: self.storage.address + range.start, len: self.footprint.len(), shape, location }
     }
 
     /// See [`Lease::take`].
@@ -145,6 +210,6 @@ impl View<'_> {
         after: &mut Dependencies,
     ) -> Result<Lease> {
         self.allow(writes)?;
-        Lease::take(self.storage, self.range.clone(), (writes, user), lane, after)
+        Lease::take(self.storage, self.footprint.clone(), (writes, user), lane, after)
     }
 }

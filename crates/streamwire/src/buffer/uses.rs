@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
-use super::storage::Storage;
+use super::storage::{Footprint, Storage};
 use crate::cuda::queue::Queue;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::stream::cpu;
@@ -26,6 +26,8 @@ pub(crate) enum User {
     Transfer(Operation),
     Guard,
     Closure,
+    /// A copy that the calling thread makes, with no reference into the memory.
+    Copy,
     /// The launch with this number, whose uses do not conflict with each other.
     Launch(u64),
 }
@@ -35,6 +37,7 @@ impl fmt::Display for User {
         match self {
             Self::Transfer(operation) => write!(f, "an unfinished {operation}"),
             Self::Guard => f.write_str("a guard that has not been dropped"),
+            Self::Copy => f.write_str("another thread's copy"),
             Self::Closure => f.write_str("another buffer of the same closure"),
             Self::Launch(_) => f.write_str("a graph that is being launched"),
         }
@@ -51,29 +54,52 @@ enum Until {
 pub(crate) struct Parts {
     start: usize,
     size: usize,
+    /// For a buffer that is not contiguous: from the lowest byte of each to its highest.
+    bounds: Vec<Range<usize>>,
     held: Box<[AtomicBool]>,
 }
 
 impl Parts {
     /// `count` partitions of these bytes, none of them held.
-    pub fn new(bytes: &Range<usize>, count: usize) -> Arc<Self> {
-        let held = (0..count).map(|_| AtomicBool::new(false)).collect();
-        Arc::new(Self { start: bytes.start, size: bytes.len() / count, held })
+    pub fn new(bytes: &Footprint, count: usize) -> Arc<Self> {
+        let (start, size, mut bounds) = (bytes.range.start, bytes.len() / count, Vec::new());
+        if let Some(shape) = bytes.shape.as_ref().filter(|_| count > 1) {
+            let each =
+                (0..count).map(|index| shape.bounds((index * size) as u64..((index + 1) * size) as u64));
+            bounds.extend(each.map(|within| start + within.start as usize..start + within.end as usize));
+        }
+        bounds.extend(bytes.shape.as_ref().filter(|_| count == 1).map(|_| bytes.range.clone()));
+        Arc::new(Self { start, size, bounds, held: (0..count).map(|_| AtomicBool::new(false)).collect() })
     }
 
     pub fn hold(&self, partitions: Range<usize>, held: bool) {
         self.held[partitions].iter().for_each(|one| one.store(held, Ordering::Release));
     }
 
+    /// Bytes among which are those of some partitions of `whole`.
+    pub fn footprint(&self, whole: &Footprint, partitions: &Range<usize>) -> Footprint {
+        match whole.shape {
+            None => {
+                (self.start + partitions.start * self.size..self.start + partitions.end * self.size).into()
+            }
+            Some(_) => whole.clone(),
+        }
+    }
+
     /// The bytes are within the buffer, and not none.
     fn holds_any(&self, bytes: Range<usize>) -> bool {
+        let is_held = |one: &AtomicBool| one.load(Ordering::Acquire);
+        if !self.bounds.is_empty() {
+            let meets = |bounds: &Range<usize>| bounds.start < bytes.end && bytes.start < bounds.end;
+            return self.bounds.iter().zip(&self.held).any(|(bounds, one)| meets(bounds) && is_held(one));
+        }
         let partitions = (bytes.start - self.start) / self.size..(bytes.end - self.start).div_ceil(self.size);
-        self.held[partitions].iter().any(|one| one.load(Ordering::Acquire))
+        self.held[partitions].iter().any(is_held)
     }
 }
 
 struct Use {
-    bytes: Range<usize>,
+    bytes: Footprint,
     /// Narrows `bytes`.
     only: Option<Arc<Parts>>,
     writes: bool,
@@ -81,9 +107,10 @@ struct Use {
 }
 
 impl Use {
-    fn overlaps(&self, bytes: &Range<usize>) -> bool {
-        let both = self.bytes.start.max(bytes.start)..self.bytes.end.min(bytes.end);
-        !both.is_empty() && self.only.as_ref().is_none_or(|parts| parts.holds_any(both))
+    fn overlaps(&self, bytes: &Footprint) -> bool {
+        let (ours, theirs) = (&self.bytes.range, &bytes.range);
+        let both = ours.start.max(theirs.start)..ours.end.min(theirs.end);
+        self.bytes.overlaps(bytes) && self.only.as_ref().is_none_or(|parts| parts.holds_any(both))
     }
 }
 
@@ -116,7 +143,7 @@ impl Lease {
     /// Adds to `after` what the use must wait for. Earlier work on its own `lane` needs no waiting.
     pub fn take(
         storage: &Arc<Storage>,
-        bytes: Range<usize>,
+        bytes: Footprint,
         (writes, user): (bool, User),
         lane: Option<&Arc<Lane>>,
         after: &mut Dependencies,
@@ -131,7 +158,7 @@ impl Lease {
     /// Like [`Self::take`], with no CUDA call. A stream may never announce the points that it returns.
     pub fn claim(
         storage: &Arc<Storage>,
-        bytes: Range<usize>,
+        bytes: Footprint,
         (writes, user): (bool, User),
         lane: Option<&Arc<Lane>>,
         after: &mut Dependencies,
@@ -143,7 +170,13 @@ impl Lease {
         uses.all.retain(
             |one| !matches!(&one.until, Until::Reached(at, _) if is_foreign(at) && at.is_behind_us()),
         );
-        for one in uses.all.iter().filter(|one| (writes || one.writes) && one.overlaps(&bytes)) {
+        let matters = |one: &&Use| match &one.until {
+            Until::Reached(point, _) => is_foreign(point) || cpu::is_running(&point.lane),
+            Until::Released(..) => true,
+        };
+        for one in
+            uses.all.iter().filter(matters).filter(|one| (writes || one.writes) && one.overlaps(&bytes))
+        {
             match &one.until {
                 Until::Released(_, User::Launch(holder)) if matches!(user, User::Launch(own) if own == *holder) =>
                     {}
@@ -171,7 +204,7 @@ impl Lease {
     /// Holds whichever of `parts` are held at any moment. It checks nothing: that is for whoever holds one more.
     pub fn of_parts(
         storage: &Arc<Storage>,
-        bytes: Range<usize>,
+        bytes: Footprint,
         parts: &Arc<Parts>,
         (writes, user): (bool, User),
     ) -> Self {
@@ -193,7 +226,7 @@ impl Lease {
 }
 
 impl Uses {
-    fn hold(&mut self, bytes: Range<usize>, only: Option<Arc<Parts>>, writes: bool, user: User) -> u64 {
+    fn hold(&mut self, bytes: Footprint, only: Option<Arc<Parts>>, writes: bool, user: User) -> u64 {
         self.leases += 1;
         self.all.push(Use { bytes, only, writes, until: Until::Released(self.leases, user) });
         self.leases
@@ -202,7 +235,7 @@ impl Uses {
     /// Adds a use, of bytes that the caller holds, which ends at `point`.
     pub fn add_settled(
         &mut self,
-        bytes: Range<usize>,
+        bytes: Footprint,
         writes: bool,
         point: Point,
         stream: Option<Arc<CudaStream>>,
@@ -211,8 +244,7 @@ impl Uses {
         // Whatever would wait for a use that this one covers will wait for this one.
         self.all.retain(|one| {
             let Until::Reached(earlier, _) = &one.until else { return true };
-            let covered =
-                bytes.start <= one.bytes.start && one.bytes.end <= bytes.end && (writes || !one.writes);
+            let covered = (writes || !one.writes) && bytes.covers(&one.bytes);
             !(covered && Arc::ptr_eq(&earlier.lane, &point.lane) && earlier.value <= point.value
                 || full && earlier.is_behind_us())
         });

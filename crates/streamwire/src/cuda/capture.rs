@@ -161,7 +161,9 @@ impl Capture {
         }
         let (extent, uses) = (view.extent(writes)?, &mut self.recording.contents.lock().uses);
         let is_same = |(other, written): &(Extent, bool)| {
-            Arc::ptr_eq(&other.storage, &extent.storage) && other.range == extent.range && *written == writes
+            Arc::ptr_eq(&other.storage, &extent.storage)
+                && other.footprint.covers(&extent.footprint)
+                && *written == writes
         };
         if !uses.iter().any(is_same) {
             uses.push((extent, writes));
@@ -173,7 +175,8 @@ impl Capture {
     pub fn lease(&self, view: &View<'_>, writes: bool, user: User) -> Result<Lease> {
         self.keep(view, writes)?;
         let mut after = Dependencies::new();
-        let (lease, _) = Lease::claim(view.storage, view.range.clone(), (writes, user), None, &mut after)?;
+        let (lease, _) =
+            Lease::claim(view.storage, view.footprint.clone(), (writes, user), None, &mut after)?;
         // A launch through the library waits for them itself.
         for point in after.iter().filter(|point| self.is_foreign() && point.value <= point.lane.issued()) {
             self.follow(point)?;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::capture::Relaxed;
 use super::device::{Device, new_stream};
-use super::kernels::Mirror;
+use super::kernels::{LAID_TILE, Mirror};
 use super::mappings::{Export, Mappings, is_shadowed};
 use super::memory::DeviceMemory;
 use super::queue::Queue;
@@ -165,6 +165,12 @@ impl Gpu {
             sys::CUresult::CUDA_ERROR_NOT_READY => Ok(()),
             other => other.to("go on using the GPU"),
         }
+    }
+
+    /// How many blocks share a copy of memory that is not contiguous: enough to fill the GPU, and for a long one few
+    /// enough that each has much to copy for what it reads of the walks.
+    pub fn blocks_to_walk(&self, len: u64) -> u64 {
+        len.div_ceil(LAID_TILE).min(4 * u64::from(self.device.info.sms)).max(len.div_ceil(256 << 10))
     }
 
     pub fn may_park_widely(&self, lane: &Arc<Lane>) -> bool {

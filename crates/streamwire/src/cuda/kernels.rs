@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
+use super::access;
 use super::device::{GpuInfo, RawStream, driver_version};
 use super::rounds::Functions;
 use crate::error::{Attempt, Result};
@@ -18,10 +19,14 @@ pub(crate) const PASSES_VERDICT: u32 = 16;
 
 /// The most moves in one launch.
 pub(crate) const MANY: usize = 32;
+/// The same if any of them has a [`Lay`].
+pub(crate) const MANY_LAID: usize = 16;
 
 /// The bytes that a block copies in one pass, in a batch and in a bulk launch.
 pub(crate) const TILE: u64 = 256 * 4 * 16;
 pub(crate) const BULK_TILE: u64 = 512 * 8 * 16;
+/// Memory that is not contiguous is often copied in shorter words, each from a line of its own.
+pub(crate) const LAID_TILE: u64 = 256 * 2 * 8;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -59,10 +64,26 @@ pub(crate) struct Launch {
     pub unused: u32,
 }
 
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Batch<const N: usize> {
+pub(crate) struct Lay {
+    pub from: u64,
+    pub to: u64,
+    pub first: u64,
+}
+
+impl Lay {
+    pub fn is_some(&self) -> bool {
+        self.from | self.to != 0
+    }
+}
+
+/// It has a lay for each move, or none.
+#[repr(C)]
+struct Batch<const N: usize, const LAYS: usize> {
     launch: Launch,
     moves: [Move; N],
+    lays: [Lay; LAYS],
 }
 
 /// A slot's words in device memory.
@@ -115,8 +136,11 @@ pub(crate) struct Kernels {
     two: sys::CUfunction,
     many: sys::CUfunction,
     bulk: sys::CUfunction,
+    laid: sys::CUfunction,
+    laid_bulk: sys::CUfunction,
     pub(super) reduce: sys::CUfunction,
     pub(super) rounds: Functions,
+    pub(super) access: access::Functions,
     /// The GPU can set a kernel up while the one ahead of it is ending.
     overlaps: bool,
 }
@@ -131,9 +155,9 @@ impl Kernels {
     pub fn load(info: &GpuInfo) -> Result<Self> {
         // Drivers before CUDA 12.3 cannot capture such a launch.
         let overlaps = info.capability.0 >= 9 && driver_version()? >= 12030;
-        let [moves, reduce, rounds] = match overlaps {
-            true => [ptx!("moves.sm_90"), ptx!("reduce.sm_90"), ptx!("rounds.sm_90")],
-            false => [ptx!("moves.sm_70"), ptx!("reduce.sm_70"), ptx!("rounds.sm_70")],
+        let [moves, reduce, rounds, access] = match overlaps {
+            true => [ptx!("moves.sm_90"), ptx!("reduce.sm_90"), ptx!("rounds.sm_90"), ptx!("access.sm_90")],
+            false => [ptx!("moves.sm_70"), ptx!("reduce.sm_70"), ptx!("rounds.sm_70"), ptx!("access.sm_70")],
         };
         let load = |ptx: &str| {
             let mut module = null_mut();
@@ -149,12 +173,14 @@ impl Kernels {
                 .to("load streamwire's kernels")
                 .map(|()| function)
         };
-        let (moves, rounds) = (load(moves)?, load(rounds)?);
+        let (moves, rounds, access) = (load(moves)?, load(rounds)?, load(access)?);
         Ok(Self {
             one: find(moves, c"sw_one_move")?,
             two: find(moves, c"sw_two_moves")?,
             many: find(moves, c"sw_many_moves")?,
             bulk: find(moves, c"sw_bulk_move")?,
+            laid: find(moves, c"sw_laid_moves")?,
+            laid_bulk: find(moves, c"sw_laid_bulk_move")?,
             reduce: find(load(reduce)?, c"sw_reduce")?,
             rounds: Functions {
                 tiny: find(rounds, c"sw_tiny_rounds")?,
@@ -162,6 +188,12 @@ impl Kernels {
                 sliced: find(rounds, c"sw_sliced_rounds")?,
                 any: find(rounds, c"sw_rounds")?,
                 copies: find(rounds, c"sw_round_copies")?,
+            },
+            access: access::Functions {
+                put: find(access, c"sw_put")?,
+                laid_put: find(access, c"sw_laid_put")?,
+                wait: find(access, c"sw_take_signal")?,
+                shut: find(access, c"sw_shut_door")?,
             },
             overlaps,
         })
@@ -171,17 +203,20 @@ impl Kernels {
     ///
     /// # Safety
     /// Every address in `launch` and `moves` stays valid until the kernel has ended.
-    pub unsafe fn run(&self, stream: RawStream, mut launch: Launch, moves: &[Move]) -> Result<()> {
-        let mut with_blocks = moves.iter().filter(|one| one.blocks > 0);
+    pub unsafe fn run(&self, stream: RawStream, mut launch: Launch, moves: &[(Move, Lay)]) -> Result<()> {
+        let mut with_blocks = moves.iter().map(|(one, _)| one).filter(|one| one.blocks > 0);
         launch.moves = moves.len() as u32;
         launch.moves_with_blocks = with_blocks.clone().count() as u32;
         launch.scratch = with_blocks.next().map_or(0, |first| first.scratch);
         // SAFETY: the caller vouches for the addresses, and each batch has the size that its kernel takes.
         unsafe {
             match moves.len() {
-                1 => self.launch::<1>(self.one, 256, stream, launch, moves),
-                2 => self.launch::<2>(self.two, 256, stream, launch, moves),
-                _ => self.launch::<MANY>(self.many, 256, stream, launch, moves),
+                _ if moves.iter().any(|(_, lay)| lay.is_some()) => {
+                    self.launch::<MANY_LAID, MANY_LAID>(self.laid, 256, stream, launch, moves)
+                }
+                1 => self.launch::<1, 0>(self.one, 256, stream, launch, moves),
+                2 => self.launch::<2, 0>(self.two, 256, stream, launch, moves),
+                _ => self.launch::<MANY, 0>(self.many, 256, stream, launch, moves),
             }
         }
     }
@@ -190,22 +225,28 @@ impl Kernels {
     ///
     /// # Safety
     /// As for [`Self::run`].
-    pub unsafe fn run_bulk(&self, stream: RawStream, launch: Launch, bulk: Move) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses, and the kernel takes a batch of one.
-        unsafe { self.launch::<1>(self.bulk, 512, stream, launch, &[bulk]) }
+    pub unsafe fn run_bulk(&self, stream: RawStream, launch: Launch, bulk: (Move, Lay)) -> Result<()> {
+        // SAFETY: the caller vouches for the addresses, and both kernels take a batch of one.
+        unsafe {
+            match bulk.1.is_some() {
+                true => self.launch::<1, 1>(self.laid_bulk, 512, stream, launch, &[bulk]),
+                false => self.launch::<1, 0>(self.bulk, 512, stream, launch, &[bulk]),
+            }
+        }
     }
 
-    unsafe fn launch<const N: usize>(
+    unsafe fn launch<const N: usize, const LAYS: usize>(
         &self,
         function: sys::CUfunction,
         threads: u32,
         stream: RawStream,
         launch: Launch,
-        moves: &[Move],
+        moves: &[(Move, Lay)],
     ) -> Result<()> {
-        let mut batch = Batch { launch, moves: [Move::default(); N] };
-        batch.moves[..moves.len()].copy_from_slice(moves);
-        let blocks = moves.iter().map(|one| one.blocks).sum::<u32>().max(1);
+        let mut batch = Batch { launch, moves: [Move::default(); N], lays: [Lay::default(); LAYS] };
+        batch.moves[..moves.len()].iter_mut().zip(moves).for_each(|(place, &(one, _))| *place = one);
+        batch.lays.iter_mut().zip(moves).for_each(|(place, &(_, lay))| *place = lay);
+        let blocks = moves.iter().map(|(one, _)| one.blocks).sum::<u32>().max(1);
         // SAFETY: the caller vouches that the kernel takes this batch, and for its addresses.
         unsafe { self.start(function, (blocks, threads), stream, &mut batch) }
     }

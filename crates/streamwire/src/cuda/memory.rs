@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use super::capture::Relaxed;
 use super::device::Device;
-use super::graveyard;
+use super::{engine, graveyard};
+use crate::buffer::area::Area;
 use crate::error::{Attempt, Error, Result};
 
 /// Counts the library's own frees, after each of which an export may be stale.
@@ -157,12 +158,12 @@ impl Pin {
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes, and nothing else uses them in a conflicting way.
-pub(crate) unsafe fn copy_and_wait(device: &Device, from: u64, to: u64, len: usize) -> Result<()> {
+pub(crate) unsafe fn copy_and_wait(device: &Device, from: Area<'_>, to: Area<'_>, len: u64) -> Result<()> {
     device.bind()?;
     let (stream, _relaxed) = (device.utility.0, Relaxed::new());
     // SAFETY: the caller vouches for the ranges, and the copy is over before this returns.
     unsafe {
-        sys::cuMemcpyAsync(to, from, len, stream).to("copy GPU memory")?;
-        sys::cuStreamSynchronize(stream).to("copy GPU memory")
+        let queued = engine::copy(device.utility, from, to, 0..len);
+        sys::cuStreamSynchronize(stream).to("copy GPU memory").and(queued)
     }
 }

@@ -1,8 +1,10 @@
 //! Everything that calls the CUDA driver, which is never done with the endpoint locked. Only the user's own calls
 //! queue work.
 
+pub(crate) mod access;
 pub(crate) mod capture;
 pub(crate) mod device;
+pub(crate) mod engine;
 pub(crate) mod gpu;
 pub(crate) mod graveyard;
 pub(crate) mod handover;

@@ -5,6 +5,7 @@ use cudarc::driver::{DeviceRepr, sys};
 
 use super::device::RawStream;
 use super::gpu::Gpu;
+use super::kernels::LAID_TILE;
 use crate::error::Result;
 
 /// Flags of a handle.
@@ -14,6 +15,7 @@ pub(crate) const FAR: u64 = 4;
 pub(crate) const PARTITIONED: u64 = 8;
 pub(crate) const NULL_PEER: u64 = 16;
 pub(crate) const WARY: u64 = 32;
+pub(crate) const LAID: u64 = 64;
 
 /// Acts of a task.
 pub(crate) const START: u32 = 1;
@@ -96,6 +98,11 @@ impl Task {
         }
     }
 
+    /// What one block copies of it, if several share it.
+    fn slice(&self) -> u64 {
+        if self.is(LAID) { LAID_TILE } else { SLICE }
+    }
+
     /// How many turns of a warp a long copy takes.
     fn tiles(&self) -> u64 {
         match self.is(PARTITIONED) && !self.is(SENDS) && self.len() > 0 {
@@ -109,14 +116,14 @@ impl Task {
     pub fn is_long(&self) -> bool {
         match self.is(PARTITIONED) {
             true => self.len() > LONG_FROM || self.tiles() > 64,
-            false => !self.is(SENDS) && self.len() > SHARED_LONG_FROM,
+            false => !self.is(SENDS) && self.len() > SHARED_LONG_FROM / SLICE * self.slice(),
         }
     }
 
     /// Whether it suits a kernel that takes whole rounds of up to `limit` bytes, in words of this size.
     fn is_short(&self, word: u64, limit: u64) -> bool {
         let DeviceHandle { data, size, .. } = self.handle;
-        let is_plain = self.is(MAY_LINK) && !self.is(PARTITIONED) && self.acts & (PREPARE | TEST) == 0;
+        let is_plain = self.is(MAY_LINK) && !self.is(PARTITIONED | LAID) && self.acts & (PREPARE | TEST) == 0;
         let is_whole = self.acts & (ENTER | LEAVE) == 0 || self.acts & COPY != 0;
         is_plain && is_whole && self.acts != 0 && size <= limit && (data | size).is_multiple_of(word)
     }
@@ -170,17 +177,19 @@ unsafe fn launch(
 ) -> Result<()> {
     let (kernels, longest) = (&gpu.device.kernels, tasks.clone().map(|task| task.len()).max().unwrap_or(0));
     let threads = |each: u64| longest.div_ceil(each).next_multiple_of(32).clamp(32, THREADS.into()) as u32;
-    let parks = |task: &Task| !task.is(SENDS) && task.len() > SLICE;
+    let parks = |task: &Task| !task.is(SENDS) && task.len() > task.slice();
     let parked = PARKED_BLOCKS.min(gpu.parked_blocks) / tasks.clone().filter(parks).count().max(1) as u32;
     let shared = tasks.clone().map(|task| {
         let most = if task.is(PARTITIONED) {
             1
+        } else if task.is(SENDS) && task.is(LAID) {
+            gpu.blocks_to_walk(task.len()) as u32
         } else if task.is(SENDS) {
             MOST_BLOCKS
         } else {
             parked
         };
-        Task { blocks: task.len().div_ceil(SLICE).min(most.into()).max(1) as u32, ..task }
+        Task { blocks: task.len().div_ceil(task.slice()).min(most.into()).max(1) as u32, ..task }
     });
     let all_suit =
         |word, limit| tasks.clone().count() <= FEW && tasks.clone().all(|task| task.is_short(word, limit));

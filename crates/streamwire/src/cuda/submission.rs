@@ -2,22 +2,23 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::sys;
 use parking_lot::RwLockReadGuard;
 use streamwire_proto::plan::Plan;
+use streamwire_proto::shape::Shape;
 use streamwire_proto::slot::{Flag, UP};
 use streamwire_proto::step::{Place, Signal, Span, Step};
 
 use super::gpu::{Gpu, Waits};
-use super::graveyard;
-use super::kernels::{self, BULK_TILE, Launch, MANY, Mirror, Move, TILE};
+use super::kernels::{self, BULK_TILE, LAID_TILE, Launch, Lay, MANY, MANY_LAID, Mirror, Move, TILE};
 use super::queue::{Memops, Queue};
-use crate::error::{Attempt, Result};
+use super::{engine, graveyard};
+use crate::buffer::area::Area;
+use crate::error::Result;
 use crate::idle::poll_until;
 use crate::scratch::{Scratch, spare};
 use crate::stream::lane::{Point, Turn};
 
-spare!(MOVES: Move);
+spare!(MOVES: (Move, Lay));
 
 /// Past this, a copy is worth a launch of its own, on the whole GPU.
 const BULK_FROM: u64 = 2 << 20;
@@ -29,6 +30,8 @@ const BLOCKS_OVER_THE_BUS: u64 = 32;
 pub(crate) struct Bindings {
     /// By [`Place`].
     pub places: [u64; 3],
+    /// By [`Place`]: the walks of those that are not contiguous.
+    pub walks: [u64; 3],
     /// Whether the buffer or the window is host memory.
     pub over_the_bus: bool,
     /// By [`Signal`].
@@ -56,14 +59,14 @@ impl Bindings {
         self.mirrors.get(signal as usize).copied().unwrap_or(0)
     }
 
-    fn at(&self, place: Place, span: Span) -> u64 {
-        self.places[place as usize] + span.offset
+    fn lay(&self, from: Place, to: Place, span: Span) -> Lay {
+        Lay { from: self.walks[from as usize], to: self.walks[to as usize], first: span.offset }
     }
 }
 
 /// The GPU steps of a plan that one launch can run: an announcement and one more move at most.
 pub(crate) struct Fused {
-    moves: [Move; 2],
+    moves: [(Move, Lay); 2],
     len: usize,
     over_the_bus: bool,
 }
@@ -95,8 +98,8 @@ pub(crate) struct Submission<'a> {
     has_unwatched_wait: bool,
     // What is not queued yet. At most one of the three holds anything.
     memops: Memops,
-    moves: Scratch<Move>,
-    bulk: Option<Move>,
+    moves: Scratch<(Move, Lay)>,
+    bulk: Option<(Move, Lay)>,
     _queueing: RwLockReadGuard<'static, ()>,
 }
 
@@ -159,15 +162,15 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
-    /// Queues one list of steps. It may run beside the lists before it.
+    /// Queues one list of steps. It may run beside the lists before it. `shape` is that of the buffer.
     ///
     /// # Safety
     /// Every address in `bindings` that the steps name stays valid until the point that [`Self::finish`] returns.
-    pub unsafe fn run(&mut self, steps: &[Step], bindings: &Bindings) -> Result<()> {
+    pub unsafe fn run(&mut self, steps: &[Step], bindings: &Bindings, shape: Option<&Shape>) -> Result<()> {
         if self.gpu.has_kernels() {
             self.run_with_kernels(steps, bindings)
         } else {
-            self.run_without_sms(steps, bindings)
+            self.run_without_sms(steps, bindings, shape)
         }
     }
 
@@ -210,7 +213,7 @@ impl<'a> Submission<'a> {
         launched.map(|()| self.queue.lane.at(finished))
     }
 
-    fn run_without_sms(&mut self, steps: &[Step], bindings: &Bindings) -> Result<()> {
+    fn run_without_sms(&mut self, steps: &[Step], bindings: &Bindings, shape: Option<&Shape>) -> Result<()> {
         for &step in steps {
             match step {
                 Step::Wait(signal, value) => self.wait_without_sms(bindings.flag(signal), value)?,
@@ -218,10 +221,12 @@ impl<'a> Submission<'a> {
                 Step::Copy { span, .. } if span.len == 0 => {}
                 Step::Copy { from, to, span } => {
                     self.memops.flush(self.queue.stream)?;
-                    let (from, to) = (bindings.at(from, span), bindings.at(to, span));
-                    // SAFETY: the caller of `run` vouches for both ranges.
-                    unsafe { sys::cuMemcpyAsync(to, from, span.len as usize, self.queue.stream.0) }
-                        .to("queue a copy")?;
+                    let [from, to] = [from, to].map(|place| Area {
+                        address: bindings.places[place as usize] as usize,
+                        shape: shape.filter(|_| place == Place::Buffer),
+                    });
+                    // SAFETY: the caller of `run` vouches for both.
+                    unsafe { engine::copy(self.queue.stream, from, to, span.positions()) }?;
                 }
                 Step::Deliver(_) | Step::Share(_) | Step::Transmit(..) => {
                     unreachable!("{step:?} in a no-sm plan")
@@ -244,7 +249,7 @@ impl<'a> Submission<'a> {
     }
 
     /// A `narrow` move goes over the bus, which a few blocks fill.
-    fn add(&mut self, mut next: Move, narrow: bool) -> Result<()> {
+    fn add(&mut self, (mut next, lay): (Move, Lay), narrow: bool) -> Result<()> {
         let (waits, copies) = (next.awaited != 0, next.blocks > 0);
         // With no mirror to poll and nothing to copy, a kernel would only hold an SM.
         let in_kernel = self.waits == Waits::InKernels && (copies || !waits || next.flag_mirror != 0);
@@ -259,27 +264,31 @@ impl<'a> Submission<'a> {
                 return Ok(());
             }
         }
-        if self.bulk.is_some() || self.moves.len() == MANY {
+        let has_lays = || lay.is_some() || self.moves.iter().any(|(_, lay)| lay.is_some());
+        if self.bulk.is_some() || self.moves.len() == MANY || self.moves.len() >= MANY_LAID && has_lays() {
             self.flush_kernels()?;
         }
         self.memops.flush(self.queue.stream)?;
         next.options |= if self.gpu.has_far_peers { kernels::FAR } else { 0 };
 
-        let tiles = next.len.div_ceil(TILE).max(u64::from(waits || copies));
+        let tiles =
+            next.len.div_ceil(if lay.is_some() { LAID_TILE } else { TILE }).max(u64::from(waits || copies));
         let tiles = if narrow { tiles.min(BLOCKS_OVER_THE_BUS) } else { tiles };
         let parks_widely = waits && in_kernel && tiles > 2;
         if (narrow || next.len <= BULK_FROM) && (!parks_widely || self.gpu.may_park_widely(&self.queue.lane))
         {
-            self.moves.push(Move { blocks: tiles as u32, ..next });
+            self.moves.push((Move { blocks: tiles as u32, ..next }, lay));
             return Ok(());
         }
         if waits {
             let options = next.options | kernels::PASSES_VERDICT;
-            self.moves.push(Move { len: 0, raise: 0, blocks: 1, options, ..next });
+            self.moves.push((Move { len: 0, raise: 0, blocks: 1, options, ..next }, Lay::default()));
         }
         self.flush_kernels()?;
-        let blocks = if narrow { tiles } else { next.len.div_ceil(BULK_TILE).min(1 << 20) };
-        self.bulk = Some(Move { blocks: blocks as u32, ..next });
+        let wide =
+            if lay.is_some() { self.gpu.blocks_to_walk(next.len) } else { next.len.div_ceil(BULK_TILE) };
+        let blocks = if narrow { tiles } else { wide.min(1 << 20) };
+        self.bulk = Some((Move { blocks: blocks as u32, ..next }, lay));
         Ok(())
     }
 
@@ -294,9 +303,10 @@ impl<'a> Submission<'a> {
             return Ok(());
         }
         // Parked blocks hold their SMs, which the kernels that would release them may need.
-        let parked: u32 = self.moves.iter().filter(|one| one.awaited != 0).map(|one| one.blocks).sum();
+        let parked: u32 =
+            self.moves.iter().filter(|(one, _)| one.awaited != 0).map(|(one, _)| one.blocks).sum();
         if parked > self.gpu.parked_blocks {
-            for one in self.moves.iter_mut().filter(|one| one.awaited != 0) {
+            for (one, _) in self.moves.iter_mut().filter(|(one, _)| one.awaited != 0) {
                 one.blocks = (one.blocks * self.gpu.parked_blocks / parked).max(1);
             }
         }
@@ -344,7 +354,7 @@ impl<'a> Submission<'a> {
 
 /// Takes a wait, a copy and a raise off the front of `steps`, as far as they are there. `blocks` only says whether
 /// the move copies.
-fn fuse(steps: &mut &[Step], bindings: &Bindings) -> Move {
+fn fuse(steps: &mut &[Step], bindings: &Bindings) -> (Move, Lay) {
     let ticket = Mirror::ticket(bindings.ticket);
     let mut fused = Move { flag: bindings.own_gate, ticket, scratch: bindings.scratch, ..Move::default() };
     if let [Step::Wait(signal, value), rest @ ..] = *steps {
@@ -353,13 +363,16 @@ fn fuse(steps: &mut &[Step], bindings: &Bindings) -> Move {
         fused.options = if fused.flag_mirror != 0 { bindings.lease } else { 0 };
         *steps = rest;
     }
+    let mut lay = Lay::default();
     if let [copy @ (Step::Copy { span, .. } | Step::Deliver(span)), rest @ ..] = *steps {
-        if let Step::Copy { from, to, .. } = *copy {
-            fused = Move { from: bindings.at(from, *span), to: bindings.at(to, *span), ..fused };
-        } else {
-            fused = Move { from: bindings.device_landing + span.offset, raised: span.offset, ..fused };
-            fused.from_host_landing = bindings.at(Place::Bounce, *span);
-            fused.to = bindings.at(Place::Buffer, *span);
+        let (from, to) =
+            if let Step::Copy { from, to, .. } = *copy { (from, to) } else { (Place::Bounce, Place::Buffer) };
+        lay = bindings.lay(from, to, *span);
+        let offset = if lay.is_some() { 0 } else { span.offset };
+        [fused.from, fused.to] = [from, to].map(|place| bindings.places[place as usize] + offset);
+        if let Step::Deliver(_) = copy {
+            (fused.from_host_landing, fused.from) = (fused.from, bindings.device_landing + offset);
+            fused.raised = span.offset;
             fused.options |= kernels::DELIVERS;
         }
         fused.len = span.len;
@@ -373,7 +386,7 @@ fn fuse(steps: &mut &[Step], bindings: &Bindings) -> Move {
         fused.raised_mirror = Mirror::value(bindings.ticket, *value);
         *steps = rest;
     }
-    fused
+    (fused, lay)
 }
 
 #[cfg(test)]
@@ -393,7 +406,7 @@ mod tests {
             ..Bindings::default()
         };
         let mut steps = &plan.moves[..];
-        let fused = fuse(&mut steps, &bindings);
+        let (fused, _) = fuse(&mut steps, &bindings);
         assert!(steps.is_empty());
         assert_eq!((fused.flag, fused.flag_mirror, fused.awaited), (1, 5, UP));
         assert_eq!((fused.from, fused.to, fused.len), (100, 200, 4096));

@@ -10,6 +10,7 @@ use streamwire_proto::step::{Place, Step};
 
 use super::Endpoint;
 use super::op::{Op, Role, Spot, Transfer, Visit};
+use super::reserve::Walk;
 use crate::buffer::storage::Location;
 use crate::cuda::gpu::{Gpu, Waits};
 use crate::cuda::import::Import;
@@ -25,13 +26,15 @@ pub(super) struct Unbound {
     pins: Vec<Arc<Segment>>,
     peer: u32,
     window: Option<Window>,
+    /// The walk of that window, in the peer's shared memory.
+    walk: Option<Window>,
     /// The peer's mirrors. Until they are mapped, the bindings hold offsets into them, plus one.
     mirrors: Option<Window>,
 }
 
 impl Unbound {
     pub fn is_empty(&self) -> bool {
-        self.pins.is_empty() && self.window.is_none() && self.mirrors.is_none()
+        self.pins.is_empty() && self.window.is_none() && self.walk.is_none() && self.mirrors.is_none()
     }
 
     fn pin(&mut self, segment: &Arc<Segment>) {
@@ -52,6 +55,13 @@ impl Unbound {
         let Some(peer) = endpoint.peer(self.peer) else { return Ok(()) };
         if let Some(window) = self.window {
             (bindings.places[Place::Window as usize], *import) = gpu.mappings.import(peer, window)?;
+        }
+        if let Some(Spot::Mapped(address, segment)) =
+            self.walk.map(|walk| Spot::of(walk, peer)).transpose()?
+        {
+            // It stays mapped until its owner gives it up, and is then unpinned only at a quiet moment.
+            segment.pin()?;
+            bindings.walks[Place::Window as usize] = address as u64;
         }
         if let Some(table) = self.mirrors {
             let mapped = gpu.mappings.import(peer, table)?;
@@ -102,6 +112,7 @@ impl Endpoint {
         let place = |place| transfer.address_of(place, &op.bytes) as u64;
         let mut bindings = Bindings {
             places: [place(Place::Buffer), place(Place::Window), place(Place::Bounce)],
+            walks: [transfer.kit.walk.as_ref().map_or(0, Walk::address), 0, 0],
             over_the_bus,
             flags: [address(&own.ready), address(&own.done), address(&own.relay), address(&own.finished)],
             own_gate: address(&own.done),
@@ -160,7 +171,8 @@ impl Endpoint {
         };
         let (slot, by_kernel) = (memory.slot(*index), transfer.enters_by_kernel(self));
         let terms = slot.terms();
-        unbound.peer = peer.rank;
+        (unbound.peer, unbound.walk) =
+            (peer.rank, (terms.has_walk && transfer.direct).then(|| slot.walk.get()).flatten());
         unbound.pin(&memory.slots);
         bindings.flags[..2].copy_from_slice(&[address(&slot.ready), address(&slot.done)]);
         (bindings.own_gate, bindings.ticket) = (address(&slot.ready), terms.ticket);

@@ -103,9 +103,10 @@ impl State {
         &mut self,
         endpoint: &Endpoint,
         entry: &mut Entry<'_>,
-        transfer: Option<Box<Transfer>>,
+        mut transfer: Option<Box<Transfer>>,
         status: Option<Status>,
     ) -> Posted {
+        transfer.iter_mut().for_each(|transfer| transfer.kit.walk = entry.walk.take());
         let has_cpu_steps = transfer.as_ref().is_some_and(|transfer| transfer.has_cpu_steps());
         let ordered =
             entry.behind.first().filter(|_| entry.form.blocking && entry.form.order != Order::Host).cloned();

@@ -155,6 +155,8 @@ impl Endpoint {
     /// Peers over the network have until `deadline` to answer the goodbye.
     pub(super) fn stop_threads(&self, in_order: bool, deadline: Option<Instant>) {
         self.state.lock().stopped = true;
+        self.host_reserve.seal();
+        self.device_reserve.seal();
         self.stop_pairs();
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut();

@@ -1,15 +1,18 @@
 //! The CPU executor. It never blocks: an operation whose flag is not up is left for the next pass.
 
 use std::io;
+use std::sync::Arc;
 
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::route::Memory;
+use streamwire_proto::shape::Shape;
 use streamwire_proto::slot::{End, Region, UP, Window};
 use streamwire_proto::step::{Pieces, Place, Signal, Span, Step};
 
 use super::Endpoint;
 use super::op::{Op, OpId, Spot, Transfer, Visit};
 use super::state::State;
+use crate::buffer::area::{self, Area};
 use crate::buffer::storage::{Bytes, Location};
 use crate::error::Result;
 use crate::link::frame::Frame;
@@ -23,31 +26,37 @@ pub(super) const SHORT: u64 = 32 << 10;
 /// A copy, with all that it needs to run while the endpoint is unlocked.
 pub(super) struct Job {
     id: OpId,
-    len: usize,
-    kind: Kind,
+    span: Span,
+    ends: Ends,
     /// For a piece of a shared copy: how many there are.
     pieces: Option<u64>,
 }
 
-enum Kind {
-    Local { from: usize, to: usize },
-    Remote { process: u32, local: usize, remote: usize, outward: bool },
+/// Each pair is for the source and then the destination.
+struct Ends {
+    addresses: [usize; 2],
+    shapes: [Option<Arc<Shape>>; 2],
+    /// Another process, and whether the destination is the one that is in it.
+    remote: Option<(u32, bool)>,
 }
 
 impl Job {
     fn is_short(&self) -> bool {
-        self.len as u64 <= SHORT
+        self.span.len <= SHORT
     }
 
     /// # Safety
     /// Its operation is marked as copying, which keeps every range valid.
     pub unsafe fn run(&self) -> io::Result<()> {
-        match self.kind {
-            // SAFETY: both ranges are the operation's to use, and distinct buffers never overlap.
-            Kind::Local { from, to } => unsafe { std::ptr::copy(from as *const u8, to as *mut u8, self.len) },
-            Kind::Remote { process, local, remote, outward } => {
-                // SAFETY: the local range is the operation's, and the peer has opened the other as a window.
-                return unsafe { single_copy::copy(process, local, remote, self.len, outward) };
+        let Ends { addresses, shapes, remote } = &self.ends;
+        let [from, to] = [0, 1].map(|end| Area { address: addresses[end], shape: shapes[end].as_deref() });
+        // SAFETY: what is in this process is the operation's to use, and the peer has opened the rest as a window.
+        unsafe {
+            match *remote {
+                None => area::copy(from, to, self.span.positions()),
+                Some((process, outward)) => {
+                    single_copy::copy(process, from, to, self.span.positions(), outward)?
+                }
             }
         }
         Ok(())
@@ -114,18 +123,15 @@ impl Transfer {
         }
     }
 
-    fn copy(&self, from: Place, to: Place, span: Span, bytes: &Bytes) -> Kind {
-        let [source, destination] =
-            [from, to].map(|place| self.address_of(place, bytes) + span.offset as usize);
-        match (&self.window, from, to) {
-            (&Spot::Remote(_, process), Place::Window, _) => {
-                Kind::Remote { process, local: destination, remote: source, outward: false }
+    fn ends(&self, from: Place, to: Place, bytes: &Bytes) -> Ends {
+        let remote = match self.window {
+            Spot::Remote(_, process) if [from, to].contains(&Place::Window) => {
+                Some((process, to == Place::Window))
             }
-            (&Spot::Remote(_, process), _, Place::Window) => {
-                Kind::Remote { process, local: source, remote: destination, outward: true }
-            }
-            _ => Kind::Local { from: source, to: destination },
-        }
+            _ => None,
+        };
+        let shapes = [from, to].map(|place| bytes.shape.clone().filter(|_| place == Place::Buffer));
+        Ends { addresses: [from, to].map(|place| self.address_of(place, bytes)), shapes, remote }
     }
 
     fn ring_peer(&self) {
@@ -135,7 +141,7 @@ impl Transfer {
     }
 
     /// Takes the next piece of a shared copy, and enters the slot for it.
-    fn take_piece(&mut self, endpoint: &Endpoint, len: u64, bytes: &Bytes) -> Result<Option<(Kind, Span)>> {
+    fn take_piece(&mut self, endpoint: &Endpoint, len: u64, bytes: &Bytes) -> Result<Option<(Ends, Span)>> {
         let (Some(peer), pieces) = (&self.peer, Pieces::of(len)) else { return Ok(None) };
         if let (Spot::Unknown, Some(slot)) = (&self.window, self.own_slot(&endpoint.shared)) {
             let Some(invitation) = slot.second.get() else { return Ok(None) };
@@ -145,7 +151,8 @@ impl Transfer {
             return Ok(None);
         };
         let reachable = bytes.location.memory() == Memory::Shared || peer.reach.pageable.is_ok();
-        if end == End::Visitor && self.pieces == 0 && pieces.count() > 1 && reachable {
+        if end == End::Visitor && self.pieces == 0 && pieces.count() > 1 && reachable && bytes.shape.is_none()
+        {
             slot.second.set(bytes.host_window());
             self.ring_peer();
         }
@@ -163,7 +170,7 @@ impl Transfer {
         let (from, to) =
             if end == End::Owner { (Place::Buffer, Place::Window) } else { (Place::Window, Place::Buffer) };
         self.pieces += 1;
-        Ok(Some((self.copy(from, to, span, bytes), span)))
+        Ok(Some((self.ends(from, to, bytes), span)))
     }
 }
 
@@ -173,7 +180,8 @@ impl Op {
     pub fn aim(&self) {
         let Some(transfer) = &self.transfer else { return };
         let Some(Visit::Wire(inbound)) = &transfer.visit else { return };
-        if self.is_live() && (!transfer.by_cpu() || self.is_reached() && self.spoiler().is_none()) {
+        let is_open = || self.bytes.shape.is_none() && self.is_reached() && self.spoiler().is_none();
+        if self.is_live() && (!transfer.by_cpu() || is_open()) {
             let place = if transfer.by_cpu() { Place::Buffer } else { Place::Bounce };
             // SAFETY: the place is the operation's to write, until it has the message or has been released.
             unsafe { inbound.aim(transfer.extent(place, inbound.len, &self.bytes)) };
@@ -186,7 +194,7 @@ impl Op {
             self.aim();
         }
         let Some(transfer) = &mut self.transfer else { return Ok(None) };
-        let job = |kind, span: Span, pieces| Ok(Some(Job { id, len: span.len as usize, kind, pieces }));
+        let job = |ends, span, pieces| Ok(Some(Job { id, span, ends, pieces }));
         while let Some(&step) = transfer.plan.cpu.get(transfer.next) {
             let flag =
                 |signal| transfer.flag(signal, &endpoint.shared).expect("a plan's flags are in its slots");
@@ -200,18 +208,17 @@ impl Op {
                 Step::Share(len) if long => {
                     let piece = transfer.take_piece(endpoint, len, &self.bytes)?;
                     return piece
-                        .map_or(Ok(None), |(kind, span)| job(kind, span, Some(Pieces::of(len).count())));
+                        .map_or(Ok(None), |(ends, span)| job(ends, span, Some(Pieces::of(len).count())));
                 }
                 Step::Copy { from, to, mut span } => {
-                    let mut kind = transfer.copy(from, to, span, &self.bytes);
-                    if let (Some(Visit::Wire(inbound)), Kind::Local { from, .. }) =
-                        (&transfer.visit, &mut kind)
-                    {
-                        (*from, span.len) = inbound.staged(span);
+                    let mut ends = transfer.ends(from, to, &self.bytes);
+                    if let (Some(Visit::Wire(inbound)), Place::Window) = (&transfer.visit, from) {
+                        let (staged, len) = inbound.staged(span);
+                        (ends.addresses[0], span.len) = (Area::holding(span.offset, staged).address, len);
                     }
                     match span.len {
                         0 => {}
-                        len if long || len <= SHORT => return job(kind, span, None),
+                        len if long || len <= SHORT => return job(ends, span, None),
                         _ => break,
                     }
                 }

@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
+use smallvec::SmallVec;
 use streamwire_proto::key::Key;
 use streamwire_proto::plan::Plan;
-use streamwire_proto::route::{Local, Reach, Reason};
+use streamwire_proto::route::{Local, Memory, Reach, Reason};
 use streamwire_proto::schedule::{Form, Order};
-use streamwire_proto::slot::Window;
+use streamwire_proto::slot::{Slot, Window};
 use streamwire_proto::step::{Place, Step};
 
 use super::Endpoint;
 use super::call::{Call, Item, Posted};
+use super::reserve::Walk;
 use super::stock::Needs;
 use crate::address::{Source, Status};
 use crate::buffer::argument::{Argument, allocation_of};
@@ -43,6 +45,7 @@ pub(super) struct Entry<'a> {
     pub behind: Dependencies,
     pub reach: Reach,
     pub export: Option<Arc<Export>>,
+    pub walk: Option<Walk>,
     lendable: Result<(), Reason>,
     pub view: Option<View<'a>>,
     pub lease: Option<Lease>,
@@ -76,9 +79,14 @@ impl Entry<'_> {
             .map_or_else(|| self.bytes.host_window(), |export| export.window(address as u64, len as u64))
     }
 
+    /// Shows the other end its walk, if its own buffer is the slot's window and has one. Says whether it has.
+    pub fn show_walk(&self, slot: &Slot, direct: bool) -> bool {
+        self.walk.as_ref().filter(|_| direct).inspect(|walk| slot.walk.set(walk.window())).is_some()
+    }
+
     /// What it needs to run `plan` as the second end of a message of `len`.
     pub fn needs(&self, plan: &Plan, len: u64) -> Needs {
-        let bounces = plan.gpu_steps().any(|step| {
+        let bounces = plan.gpu_steps().chain(&plan.cpu).any(|step| {
             matches!(step, Step::Copy { from: Place::Bounce, .. } | Step::Copy { to: Place::Bounce, .. })
         });
         let slot = self.form.order == Order::CudaStream || plan.gpu_steps().next().is_some();
@@ -110,10 +118,11 @@ impl Endpoint {
             deadline: call.deadline,
             alone: false,
             null: item.peer == Source::Null,
-            bytes: Bytes { address: 1, len: 0, location: Location::Pageable },
+            bytes: Bytes { address: 1, len: 0, shape: None, location: Location::Pageable },
             behind: Dependencies::new(),
             reach: Reach::FULL,
             export: None,
+            walk: None,
             lendable: Ok(()),
             view: None,
             lease: None,
@@ -205,15 +214,23 @@ impl Endpoint {
         }
         entry.reach = self.reach_of(&entry.group, entry.what.peer, entry.deadline)?;
         let mappable = if entry.what.sends { entry.reach.device_read } else { entry.reach.device_write };
+        let memory = entry.bytes.location.memory();
+        if let Some(shape) = entry.bytes.shape.as_ref().filter(|_| memory != Memory::Pageable) {
+            entry.walk = self.walk(shape)?;
+        }
+        // Only kernels follow another rank's layout.
+        let is_followed = memory == Memory::Device && entry.reach.device_write.is_ok();
         if entry.what.sends && (Traffic::Label.is_in(entry.context) || Traffic::Part.is_in(entry.context)) {
             entry.lendable = Err(Reason::Channel);
+        } else if entry.bytes.shape.is_some() && !is_followed {
+            entry.lendable = Err(Reason::Layout);
         } else if let (Location::Device(allocation), Some(gpu)) = (&entry.bytes.location, &self.gpu)
             && self.policy.may_lend(entry.bytes.len as u64)
             && mappable.is_ok()
         {
             entry.lendable = gpu
                 .mappings
-                .export(allocation, (entry.bytes.address, entry.bytes.len), &self.shared)
+                .export(allocation, (entry.bytes.address, entry.bytes.reach()), &self.shared)
                 .map(|export| entry.export = Some(export));
         }
         Ok(())
@@ -243,6 +260,7 @@ impl<'a> Entry<'a> {
         self.bytes = Bytes {
             address: address as usize,
             len,
+            shape: None,
             location: Location::Device(allocation_of(address, len, &home)?),
         };
         Ok(())
@@ -257,18 +275,20 @@ pub(super) fn check_overlaps(entries: &[Entry<'_>]) -> Result<()> {
     let mut sorted = Scratch::<&Entry<'_>, _>::borrow(&SORTED);
     sorted.extend(entries.iter().filter(|entry| entry.bytes.len > 0));
     sorted.sort_unstable_by_key(|entry| entry.bytes.address);
-    let end = |entry: &Entry<'_>| entry.bytes.address + entry.bytes.len;
-    // Of the entries so far, the one that reaches farthest, and the receive that does.
-    let (mut any, mut receive) = (None::<&Entry<'_>>, None::<&Entry<'_>>);
+    let end = |entry: &Entry<'_>| entry.bytes.address + entry.bytes.reach();
+    // Of the entries so far, the sends and the receives that reach as far as the next.
+    let mut open: [SmallVec<[&Entry<'_>; 8]>; 2] = Default::default();
     for &entry in sorted.iter() {
-        if let Some(other) =
-            if entry.what.sends { receive } else { any }.filter(|other| end(other) > entry.bytes.address)
-        {
-            return Err(Error::invalid(format_args!("its buffer overlaps that of the {}", other.what))
-                .during(entry.what));
+        for others in &mut open[usize::from(entry.what.sends)..] {
+            others.retain(|other| end(other) > entry.bytes.address);
+            if let Some(other) =
+                others.iter().find(|other| other.bytes.footprint().overlaps(&entry.bytes.footprint()))
+            {
+                let cause = format_args!("its buffer overlaps that of the {}", other.what);
+                return Err(Error::invalid(cause).during(entry.what));
+            }
         }
-        any = any.filter(|other| end(other) > end(entry)).or(Some(entry));
-        receive = if entry.what.sends { receive } else { Some(entry) };
+        open[usize::from(!entry.what.sends)].push(entry);
     }
     Ok(())
 }

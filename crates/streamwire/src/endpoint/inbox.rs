@@ -17,6 +17,7 @@ use super::fail::Why;
 use super::op::{OpId, Role, Spot, Transfer, Visit};
 use super::state::State;
 use crate::address::Status;
+use crate::buffer::area::{self, Area};
 use crate::error::{Error, Result};
 use crate::group::{Numbering, Traffic};
 use crate::link::inbound::Inbound;
@@ -172,7 +173,15 @@ impl State {
         }
         // SAFETY: a receive without a transfer is into host memory, which it has leased or borrowed, and whatever
         // was to use that memory before it is done.
-        fill(unsafe { std::slice::from_raw_parts_mut(op.bytes.address as *mut u8, envelope.len as usize) });
+        unsafe {
+            if op.bytes.shape.is_none() {
+                fill(std::slice::from_raw_parts_mut(op.bytes.address as *mut u8, envelope.len as usize));
+            } else {
+                let mut packed = vec![0; envelope.len as usize];
+                fill(&mut packed);
+                area::copy(Area::plain(packed.as_ptr() as usize), op.bytes.area(), 0..envelope.len);
+            }
+        }
         op.status = Some(op.group.status(status_of(envelope)));
         true
     }

@@ -23,6 +23,7 @@ mod progress;
 mod quick;
 mod recv;
 mod remote;
+mod reserve;
 mod send;
 mod shortcut;
 mod stall;
@@ -42,16 +43,18 @@ pub(crate) use self::call::{Call, Item, Ticket};
 pub(crate) use self::handle::{Errand, Handle, wait_any};
 use self::pair::Pairs;
 use self::peers::Rank;
+use self::reserve::Reserve;
 use self::state::State;
 use crate::config::{Config, Progress};
 use crate::cuda::device::Device;
-use crate::cuda::gpu::Gpu;
+use crate::cuda::gpu::{Exported, Gpu};
 use crate::cuda::graveyard;
 use crate::error::{Attempt, Error, Result};
 use crate::failure::Failure;
 use crate::link::card::Card;
 use crate::link::hub::Hub;
 use crate::link::network::Network;
+use crate::link::segment::Segment;
 use crate::link::shared::Shared;
 
 static ALL: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
@@ -75,6 +78,8 @@ pub(crate) struct Endpoint {
     /// Reaches the ranks that share no memory with this one, if there are any.
     network: Option<Arc<Network>>,
     pairs: Pairs,
+    host_reserve: Arc<Reserve<Segment>>,
+    device_reserve: Arc<Reserve<Exported>>,
     ranks: Vec<Rank>,
     /// What every rank can do with this one's memory.
     reach_of_all: OnceLock<Reach>,
@@ -94,8 +99,11 @@ impl Endpoint {
         let shared = Shared::create(cards.len())?;
         let gpu =
             device.map(|device| Gpu::new(device, &config, &cards[rank], &cards, &shared)).transpose()?;
-        let (pairs, mirrors) = (Pairs::default(), gpu.as_ref().and_then(|gpu| gpu.mirrors.clone()));
-        hub.door.lasting.get_or_init(|| Box::new((mirrors, Arc::clone(&pairs.pools))));
+        let (host_reserve, device_reserve): (Arc<_>, Arc<_>) = Default::default();
+        let mirrors = gpu.as_ref().and_then(|gpu| gpu.mirrors.clone());
+        hub.door
+            .lasting
+            .get_or_init(|| Box::new((mirrors, Arc::clone(&host_reserve), Arc::clone(&device_reserve))));
         crate::idle::expect_ranks(cards[rank].ranks_on_own_cpus(&cards));
         let ranks: Vec<_> = cards.iter().map(|_| Rank::default()).collect();
         let endpoint = Arc::new(Self {
@@ -112,7 +120,9 @@ impl Endpoint {
             gpu,
             hub,
             network,
-            pairs,
+            pairs: Pairs::default(),
+            host_reserve,
+            device_reserve,
         });
         endpoint.connect_to_self();
         let cpu = endpoint.progress_cpu();

@@ -184,6 +184,7 @@ impl State {
             mirrors_ready: transfer.direct && endpoint.mirrors_ready(entry.form, sender, true),
             // A thread that waits queues the copy only once it knows the length.
             copies_whole_landing: !kernels && entry.form.order != Order::Host,
+            has_walk: entry.show_walk(slot, transfer.direct),
             path: landings.path.code(),
             ..Terms::default()
         });

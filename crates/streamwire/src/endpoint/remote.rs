@@ -123,7 +123,9 @@ impl State {
         peer: &Arc<Peer>,
     ) -> Result<Box<Transfer>, Stall> {
         let (Local { memory, len, .. }, key) = (entry.local(), entry.key(endpoint));
-        let (plan, share) = (Plan::transmit(memory, len), self.stock.admit(len, &endpoint.config)?);
+        let packs = entry.bytes.shape.is_some() && memory != Memory::Device;
+        let plan = if packs { Plan::pack_and_transmit(len) } else { Plan::transmit(memory, len) };
+        let share = self.stock.admit(len, &endpoint.config)?;
         let on_device = memory == Memory::Device && endpoint.goes_gpudirect(len);
         let mut transfer = self.equip(endpoint, entry.needs(&plan, len).on_device_if(on_device))?;
         self.stock.charge(share);

@@ -103,8 +103,12 @@ impl State {
             entry.form.order == Order::Host && local.memory != Memory::Device && entry.behind.is_empty();
         if at_hand && fate == Fate::Alive && endpoint.sends_whole(peer, local.len) {
             // SAFETY: it is host memory, leased or borrowed, with no earlier use to wait for.
-            let bytes =
-                unsafe { std::slice::from_raw_parts(entry.bytes.address as *const u8, entry.bytes.len) };
+            let bytes = unsafe {
+                match entry.bytes.shape {
+                    None => std::slice::from_raw_parts(entry.bytes.address as *const u8, entry.bytes.len),
+                    Some(_) => &entry.bytes.area().gather(0..local.len),
+                }
+            };
             let path = if peer.memory.is_some() { Path::Inline } else { peer.staged() };
             return self.send_inline(endpoint, peer, key, Some(bytes)).map(|()| Posted::Done(status(path)));
         }
@@ -173,7 +177,7 @@ impl State {
         slot.main.set(window);
         let mirrors_ready =
             offer.memory == Memory::Device && endpoint.mirrors_ready(entry.form, Some(peer), direct);
-        slot.set_terms(Terms { mirrors_ready, ..Terms::default() });
+        slot.set_terms(Terms { mirrors_ready, has_walk: entry.show_walk(slot, direct), ..Terms::default() });
 
         let long = local.len > endpoint.policy.eager_limit;
         let urgency =

@@ -6,6 +6,7 @@ use streamwire_proto::route::Memory;
 use streamwire_proto::slot::Window;
 
 use super::pool::{Block, Pool};
+use super::reserve::Walk;
 use crate::config::{Config, show_size};
 use crate::cuda::gpu::Exported;
 use crate::cuda::mappings::Export;
@@ -77,6 +78,8 @@ pub(super) struct Kit {
     pub device: Option<Block<Exported>>,
     /// Keeps the export of the operation's own buffer from being withdrawn.
     pub export: Option<Arc<Export>>,
+    /// That of the operation's own buffer.
+    pub walk: Option<Walk>,
     /// Its share of `staging_limit`.
     staged: u64,
 }

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::plan::{Plan, Worker};
 use streamwire_proto::schedule::{self, Form, Order, Phase};
+use streamwire_proto::shape::Shape;
 use streamwire_proto::step::Steps;
 
 use super::Endpoint;
@@ -104,6 +105,7 @@ pub(super) struct Work {
     /// Empty if it has no GPU steps, or has failed.
     plan: Option<Plan>,
     bindings: Bindings,
+    shape: Option<Arc<Shape>>,
     unbound: Unbound,
     behind: Dependencies,
     moved: Option<Point>,
@@ -231,7 +233,7 @@ impl Work {
                     caller.follow(moved)?;
                 }
                 // SAFETY: the operation keeps all that its bindings name until its flights have landed.
-                unsafe { caller.run(steps, &self.bindings) }
+                unsafe { caller.run(steps, &self.bindings, self.shape.as_deref()) }
             }
             // A waiting thread comes back for these, as a call that does not start them.
             (schedule::Queue::WhenDue, _) if form.blocking => Ok(()),
@@ -246,7 +248,7 @@ impl Work {
                 let queued =
                     self.behind.iter().try_for_each(|point| submission.follow(point)).and_then(|()| {
                         // SAFETY: as above.
-                        unsafe { submission.run(steps, &self.bindings) }
+                        unsafe { submission.run(steps, &self.bindings, self.shape.as_deref()) }
                     });
                 let end = submission.finish(&mut turn)?;
                 if phase == Phase::Move && plan.worker == Worker::Gpu {
@@ -284,7 +286,16 @@ impl State {
                 };
                 let aside = form.order != Order::CudaStream || !plan.moves.is_empty();
                 let behind = if aside { op.behind.clone() } else { Dependencies::new() };
-                works.push(Work { id, plan: Some(plan), bindings, unbound, behind, ..Work::default() });
+                let shape = op.bytes.shape.clone();
+                works.push(Work {
+                    id,
+                    plan: Some(plan),
+                    bindings,
+                    shape,
+                    unbound,
+                    behind,
+                    ..Work::default()
+                });
             }
             let has_cpu_steps = transfer.has_cpu_steps();
             op.transfer = Some(transfer);
@@ -320,7 +331,7 @@ impl State {
             };
         }
         if op.form.order == Order::CudaStream || !plan.finish.is_empty() {
-            (work.plan, work.bindings) = (Some(plan), transfer.bindings);
+            (work.plan, work.bindings, work.shape) = (Some(plan), transfer.bindings, op.bytes.shape.clone());
             (work.behind, work.moved) = (op.behind.clone(), transfer.moved.clone());
         }
         work

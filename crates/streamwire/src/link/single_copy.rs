@@ -1,9 +1,14 @@
 //! Copies between this process's memory and another's, by the kernel (cross-memory attach).
 
+use std::ops::Range;
 use std::{fs, io};
+
+use smallvec::SmallVec;
+use streamwire_proto::shape::rects;
 
 use super::card::Process;
 use super::peer::Fate;
+use crate::buffer::area::Area;
 use crate::error::{Error, ErrorKind};
 
 /// Processes that start the ranks of one job on a host, and nothing else.
@@ -24,7 +29,15 @@ const LAUNCHERS: [&str; 10] = [
 pub(crate) fn probe(process: Process) -> bool {
     let mut token = 0u64;
     // SAFETY: the local range is `token`.
-    let read = unsafe { copy(process.id, &raw mut token as usize, process.token_address as usize, 8, false) };
+    let read = unsafe {
+        copy(
+            process.id,
+            Area::plain(process.token_address as usize),
+            Area::plain(&raw mut token as usize),
+            0..8,
+            false,
+        )
+    };
     read.is_ok() && token == process.token
 }
 
@@ -58,26 +71,42 @@ pub(crate) fn blame(rank: u32, error: &io::Error) -> Error {
     }
 }
 
-/// Copies `len` bytes from `local` to `remote` if `outward`, and otherwise the other way.
+/// Copies some positions. `to` is in the other process if `outward`, and otherwise `from` is.
 ///
 /// # Safety
-/// `local` is valid for that, and the other process has lent `remote`.
+/// They are valid for that here, and the other process has lent them there.
 pub(crate) unsafe fn copy(
     process: u32,
-    local: usize,
-    remote: usize,
-    len: usize,
+    from: Area<'_>,
+    to: Area<'_>,
+    positions: Range<u64>,
     outward: bool,
 ) -> io::Result<()> {
+    /// The kernel takes so many runs, and so many bytes, in one call.
+    const RUNS: usize = 1024;
+    const BYTES: u64 = 1 << 30;
     let call = if outward { libc::process_vm_writev } else { libc::process_vm_readv };
-    let mut done = 0;
-    while done < len {
-        let [local, remote] =
-            [local, remote].map(|at| libc::iovec { iov_base: (at + done) as _, iov_len: len - done });
-        // SAFETY: the caller vouches for both ranges.
-        match unsafe { call(process as i32, &local, 1, &remote, 1, 0) } {
+    let mut at = positions.start;
+    while at < positions.end {
+        let mut lists: [SmallVec<[libc::iovec; 1]>; 2] = Default::default();
+        let pieces = rects(from.shape, to.shape, at..positions.end.min(at + BYTES));
+        for (offsets, len) in
+            pieces.flat_map(|rect| rect.rows().map(move |row| (row, rect.width as usize))).take(RUNS)
+        {
+            for (list, address) in lists.iter_mut().zip([from.at(offsets[0]), to.at(offsets[1])]) {
+                match list.last_mut().filter(|last| last.iov_base as usize + last.iov_len == address) {
+                    Some(last) => last.iov_len += len,
+                    None => list.push(libc::iovec { iov_base: address as _, iov_len: len }),
+                }
+            }
+        }
+        let (local, remote) = (&lists[usize::from(!outward)], &lists[usize::from(outward)]);
+        // SAFETY: the caller vouches for every run.
+        match unsafe {
+            call(process as i32, local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
+        } {
             ..=0 => return Err(io::Error::last_os_error()),
-            copied => done += copied as usize,
+            copied => at += copied as u64,
         }
     }
     Ok(())

@@ -202,7 +202,7 @@ impl Channel {
         let data = data.into();
         let nbytes = match &data.0 {
             Argument::Borrowed { len, .. } => *len,
-            Argument::Buffer(view) => view.range.len(),
+            Argument::Buffer(view) => view.footprint.len(),
             Argument::Slice(slice) => slice.size(),
             Argument::SliceMut(slice) => slice.size(),
         };

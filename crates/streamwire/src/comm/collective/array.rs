@@ -34,8 +34,11 @@ impl<'a> Array<'a> {
         assert!(range.start <= range.end && range.end <= self.len);
         match &self.view {
             Some(view) => {
-                let range = view.range.start + range.start..view.range.start + range.end;
-                Argument::Buffer(View { range, ..view.clone() })
+                let start = view.footprint.range.start;
+                Argument::Buffer(View {
+                    footprint: (start + range.start..start + range.end).into(),
+                    ..view.clone()
+                })
             }
             None => Argument::Borrowed {
                 address: self.start + range.start,
@@ -79,6 +82,13 @@ impl<'a, T: Pod> Elements<'a, T> {
         Err(Error::invalid(format_args!(
             "{call}: {len} bytes at {start:#x} are not whole, aligned elements of {size} bytes"
         )))
+    }
+
+    pub(super) fn check_contiguous(&self, call: &str) -> Result<()> {
+        let Home::Buffer(buffer) = self.0 else { return Ok(()) };
+        buffer
+            .require_contiguous("part of a collective: copy it to one that is")
+            .map_err(|error| error.in_call(call))
     }
 
     pub(super) fn check_writable(&self, call: &str) -> Result<()> {

@@ -71,7 +71,7 @@ impl Comm {
         let (name, data) = ("allreduce", data.0);
         let element = (T::TYPE as usize) << 2 | op as usize;
         Run::new(self, name, stream, Kind::Allreduce, data.nbytes(), element).see_through(|run| {
-            data.check_writable(name)?;
+            data.check_contiguous(name).and(data.check_writable(name))?;
             data.check_holds::<T>(name)?;
             let scratch = run.scratch(data.memory())?;
             let scratch_bytes = scratch.as_ref().map(|scratch| Elements::from(scratch).bytes());
@@ -92,7 +92,7 @@ impl Comm {
         // With a wrong root too, the other ranks have to be told.
         let kind = Kind::Broadcast { root: root.min(self.size() - 1) };
         Run::new(self, name, stream, kind, data.nbytes(), size_of::<T>()).see_through(|run| {
-            self.job_rank(name, root)?;
+            self.job_rank(name, root).and(data.check_contiguous(name))?;
             if root != self.rank() {
                 data.check_writable(name)?;
             }
@@ -109,7 +109,7 @@ impl Comm {
     ) -> Result<()> {
         let (out, size) = (out.0, self.size());
         Run::new(self, name, stream, Kind::Allgather, data.nbytes(), size_of::<T>()).see_through(|run| {
-            out.check_writable(name)?;
+            data.check_contiguous(name).and(out.check_contiguous(name)).and(out.check_writable(name))?;
             if data.len().checked_mul(size) != Some(out.len()) {
                 return Err(Error::invalid(format_args!(
                     "{name}: the output has {} elements, and not {} for each of {size} ranks",

@@ -76,8 +76,8 @@ impl<'a> Share<'a> {
                     .transpose()?;
                 parts.hold(cut.all(), *partitioned && !what.sends && !self.calls.has_handle);
                 let user = (!what.sends, User::Transfer(*what));
-                let of_parts =
-                    partitioned.then(|| Lease::of_parts(&extent.storage, extent.range.clone(), parts, user));
+                let of_parts = partitioned
+                    .then(|| Lease::of_parts(&extent.storage, extent.footprint.clone(), parts, user));
                 self.leases.extend([turn].into_iter().chain(of_parts.or(whole)));
             }
             Verb::Ready(sorted) => {
@@ -154,10 +154,10 @@ impl<'a> Share<'a> {
         let (request, over) = (self.request, self.over.clone());
         let Some(round) = &mut self.calls.round else { return };
         if let (Verb::Arrived(partitions), false) = (verb, self.jobs.is_empty()) {
-            let Extent { storage, range } = request.extent_of(partitions);
+            let Extent { storage, footprint } = request.extent_of(partitions);
             over.clone()
                 .into_iter()
-                .for_each(|point| storage.uses.lock().add_settled(range.clone(), true, point, None));
+                .for_each(|point| storage.uses.lock().add_settled(footprint.clone(), true, point, None));
             request.parts.hold(partitions.clone(), false);
         }
         match (verb, over) {
@@ -320,11 +320,8 @@ impl End {
 
 impl Request {
     fn extent_of(&self, partitions: &Range<usize>) -> Extent {
-        let (bytes, base) = (self.cut.bytes(partitions), self.extent.range.start);
-        Extent {
-            storage: Arc::clone(&self.extent.storage),
-            range: base + bytes.start as usize..base + bytes.end as usize,
-        }
+        let footprint = self.parts.footprint(&self.extent.footprint, partitions);
+        Extent { storage: Arc::clone(&self.extent.storage), footprint }
     }
 
     /// Makes a call that does not block, and returns the first failure of its requests.

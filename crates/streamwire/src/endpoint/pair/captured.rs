@@ -110,7 +110,7 @@ impl Endpoint {
         })
     }
 
-    fn captured_end(self: &Arc<Self>, entry: &mut Entry<'_>, mut extent: Extent) -> Result<Hold> {
+    fn captured_end(self: &Arc<Self>, entry: &mut Entry<'_>, extent: Extent) -> Result<Hold> {
         let mut terms = Terms {
             what: entry.what,
             group: entry.group.clone(),
@@ -121,13 +121,13 @@ impl Endpoint {
         let mut status = Status {
             source: Some(self.rank as usize),
             tag: entry.key(self).tag,
-            nbytes: extent.range.len(),
+            nbytes: extent.footprint.len(),
             path: Path::Replayed,
         };
         if !entry.what.sends {
             let (envelope, request) = self.await_capture(entry)?;
             let (Key { source, tag, .. }, len, capacity) =
-                (envelope.key, envelope.len as usize, extent.range.len());
+                (envelope.key, envelope.len as usize, extent.footprint.len());
             let refusal = match len {
                 _ if len != capacity && entry.what.label().is_some() => Some(mismatch(source, false)),
                 _ if len > capacity => Some(Error::truncated(len as u64, capacity as u64)),
@@ -143,10 +143,9 @@ impl Endpoint {
                 tag: Some(tag),
                 ..terms.what
             };
-            (terms.captured, extent.range.end, status) =
-                (Some(Some(request)), extent.range.start + len, status_of(&envelope));
+            (terms.captured, status) = (Some(Some(request)), status_of(&envelope));
         }
-        let cut = Cut { count: 1, size: extent.range.len() as u64 };
+        let cut = Cut { count: 1, size: status.nbytes as u64 };
         let end = End::new(self, &terms, extent, cut, terms.what.peer.unwrap_or_default()).inspect_err(
             |error| {
                 if let Some((sender, request)) =
@@ -185,9 +184,10 @@ impl Endpoint {
                     leases.push(capture.lease(view, !entry.what.sends, User::Transfer(entry.what))?);
                     view.extent(!entry.what.sends)
                 }
-                (None, Location::Device(allocation)) if entry.bytes.len == 0 => {
-                    Ok(Extent { storage: Arc::new(Storage::on_device(0, *allocation, ())?), range: 0..0 })
-                }
+                (None, Location::Device(allocation)) if entry.bytes.len == 0 => Ok(Extent {
+                    storage: Arc::new(Storage::on_device(0, *allocation, ())?),
+                    footprint: (0..0).into(),
+                }),
                 _ => Err(Error::invalid("a graph outlives a borrowed slice: use a Buffer")),
             };
             extents

@@ -13,7 +13,7 @@ use streamwire_proto::route::{Memory, Path, Reason};
 use streamwire_proto::slot::Window;
 
 use super::fail::{Flight, Trouble};
-use super::home::{Home, desk_at};
+use super::home::{Home, OnDevice, desk_at};
 use super::note::{Label, Note, Profile};
 use super::relay::Relay;
 use super::waits::Task;
@@ -111,20 +111,24 @@ impl End {
         let reachable =
             peer.reach.shared.and(if memory == Memory::Shared { Ok(()) } else { peer.reach.pageable });
         let lends = side == Side::Send || (reachable.is_ok() && total > endpoint.policy.eager_limit);
-        let direct = memory != Memory::Device && lends;
+        let direct = memory != Memory::Device && lends && bytes.shape.is_none();
         let may_link = memory == Memory::Device
             && gpu.is_some_and(|gpu| gpu.waits == Waits::InKernels)
             && peer.shares_mirrors
             && peer.reach.device_write.is_ok();
 
-        let home =
-            Home::new(&endpoint.pairs.pools, &endpoint.shared, cut.count, if direct { 0 } else { total })?;
+        let walk = bytes
+            .shape
+            .as_ref()
+            .filter(|_| memory == Memory::Device)
+            .map_or(Ok(None), |shape| endpoint.walk(shape));
+        let home = Home::new(endpoint, cut.count, if direct { 0 } else { total }, walk?)?;
         let mut export = Err(Reason::Eager);
         if let (Some(gpu), Location::Device(allocation)) = (gpu.filter(|_| may_link), &bytes.location) {
             let receives = side == Side::Receive;
-            home.equip(gpu, &endpoint.shared, if receives { rounds::landings_len(total) } else { 0 })?;
+            home.equip(endpoint, gpu, if receives { rounds::landings_len(total) } else { 0 })?;
             if receives && total > 0 {
-                export = gpu.mappings.export(allocation, (bytes.address, bytes.len), &endpoint.shared);
+                export = gpu.mappings.export(allocation, (bytes.address, bytes.reach()), &endpoint.shared);
             }
         }
         let id = endpoint.pairs.made.fetch_add(1, Ordering::Relaxed);
@@ -222,15 +226,15 @@ impl End {
         if self.direct { self.bytes.address } else { self.home.image() }
     }
 
-    /// A range of its device block, which the peer is now allowed to map.
+    /// Its device block from `offset` past its state, which the peer is now allowed to map.
     pub fn lend(&self, offset: u64) -> Option<Window> {
-        let block = &self.home.device.get().filter(|_| self.may_link)?.block;
+        let OnDevice { block, state, .. } = self.home.device.get().filter(|_| self.may_link)?;
         block.memory.export.lend(&self.peer);
-        Some(block.memory.export.window(block.address() + offset, block.len - offset))
+        Some(block.memory.export.window(state + offset, block.address() + block.len - state - offset))
     }
 
     pub fn profile(&self) -> Profile {
-        let host = self.home.host();
+        let host = &self.home.host;
         let image = match self.direct {
             true => self.bytes.host_window(),
             false => host.memory.window(self.home.image(), self.cut.total()),
@@ -243,6 +247,7 @@ impl End {
             desk: host.window().into(),
             image: image.into(),
             direct: self.direct,
+            is_contiguous: self.bytes.shape.is_none(),
             state: self.lend(0).map(Into::into),
         }
     }
@@ -272,20 +277,20 @@ impl End {
 
     /// It must have device state.
     pub fn handle(&self, endpoint: &Endpoint) -> DeviceHandle {
-        let (state, gpu) =
-            (self.home.device.get().map_or(0, |device| device.block.address()), endpoint.gpu.as_ref());
+        let (state, gpu) = (self.home.device.get().map_or(0, |device| device.state), endpoint.gpu.as_ref());
         let flags = [
             (self.side == Side::Send, rounds::SENDS),
             (self.may_link, rounds::MAY_LINK),
             (gpu.is_some_and(|gpu| gpu.has_far_peers), rounds::FAR),
             (self.partitioned, rounds::PARTITIONED),
+            (self.bytes.shape.is_some(), rounds::LAID),
         ];
         let words =
             gpu.filter(|_| self.may_link).and_then(|gpu| Some([gpu.failure_seen(), gpu.device.unwatched()?]));
         let [failure_seen, unwatched] = words.unwrap_or([state + rounds::SPARE; 2]);
         DeviceHandle {
             state,
-            desk: self.home.host().address() as u64,
+            desk: self.home.host.address() as u64,
             data: self.bytes.address as u64,
             failure_seen,
             unwatched,

@@ -4,20 +4,22 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cudarc::driver::sys;
 use smallvec::SmallVec;
 use streamwire_proto::desk::{self, Act, Step};
 use streamwire_proto::pairing::Side;
 
 use super::end::End;
+use crate::buffer::area::Area;
+use crate::cuda::access::{Put, Walked};
 use crate::cuda::capture::Capture;
 use crate::cuda::device::RawStream;
 use crate::cuda::gpu::{Gpu, Waits};
-use crate::cuda::graveyard;
 use crate::cuda::queue::{Memops, Queue};
 use crate::cuda::rounds::{self, CLOSE, COPY, ENTER, LEAVE, MANY, PREPARE, START, Stamp, TEST, Task};
+use crate::cuda::{engine, graveyard};
 use crate::endpoint::Endpoint;
-use crate::error::{Attempt, Error, Result};
+use crate::endpoint::reserve::Walk;
+use crate::error::{Error, Result};
 use crate::idle::poll_until;
 use crate::stream::lane::Point;
 
@@ -117,12 +119,18 @@ impl<'a> Writer<'a> {
             Step::Await(name) => self.wait(address(name), 1, || end.desk().token(name).lets_through())?,
             Step::Copy(partitions) if end.on_device() && end.cut.size > 0 => {
                 self.memops.flush(self.stream)?;
-                let bytes = end.cut.bytes(&partitions);
-                let [buffer, image] = [end.bytes.address, end.image()].map(|base| base as u64 + bytes.start);
+                let buffer =
+                    Walked { area: end.bytes.area(), walk: end.home.walk.as_ref().map_or(0, Walk::address) };
+                let image = Walked::plain(Area::plain(end.image()));
                 let (from, to) = if end.side == Side::Send { (buffer, image) } else { (image, buffer) };
-                // SAFETY: the end keeps both until its flights are over, and a graph keeps the end.
-                unsafe { sys::cuMemcpyAsync(to, from, (bytes.end - bytes.start) as usize, self.stream.0) }
-                    .to("queue a copy")?;
+                let bytes = end.cut.bytes(&partitions);
+                // SAFETY: the end keeps all of it until its flights are over, and a graph keeps the end.
+                unsafe {
+                    match end.home.walk {
+                        Some(_) => Put::copy(from, to, bytes, true).launch(self.gpu, self.stream),
+                        None => engine::copy(self.stream, from.area, to.area, bytes),
+                    }
+                }?;
             }
             Step::Copy(_) => {}
         }
@@ -165,7 +173,7 @@ impl<'a> Writer<'a> {
     /// The jobs of each end are together and in order. No wait is queued ahead of an act that waits for nothing.
     fn queue(&mut self, jobs: &[Job<'_>]) -> Result<()> {
         for job in jobs {
-            job.end.home.host().memory.pin()?;
+            job.end.home.host.memory.pin()?;
             job.end.on_gpu.store(true, Ordering::SeqCst);
         }
         let all = tasks(self.endpoint, jobs.iter().filter(|job| job.end.may_link));

@@ -93,6 +93,7 @@ impl End {
             (_, true, true) if self.may_link && sender.state.is_some() => Reason::NewPair,
             (_, true, true) => reach.device_write.err().unwrap_or(Reason::NoPolling),
             (_, true, _) | (_, _, true) => Reason::MixedMemory,
+            _ if self.bytes.shape.is_some() || !sender.is_contiguous => Reason::Layout,
             _ if self.direct => return Path::Direct,
             _ if self.cut.total() <= endpoint.policy.eager_limit => Reason::Eager,
             _ => Reason::NoSingleCopy,

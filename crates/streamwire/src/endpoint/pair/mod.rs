@@ -30,7 +30,6 @@ use streamwire_proto::bell::Urgency;
 pub(crate) use self::calls::Verb;
 use self::end::End;
 pub(crate) use self::end::Hold;
-use self::home::Pools;
 use self::note::Note;
 pub(crate) use self::request::{Request, Terms};
 use super::Endpoint;
@@ -61,7 +60,6 @@ pub(super) struct Pairs {
     /// The rank is about to go, which tells its peers more than the failure of each pair would.
     aborted: AtomicBool,
     stopped: AtomicBool,
-    pub pools: Arc<Pools>,
 }
 
 impl Pairs {
@@ -112,7 +110,6 @@ impl Endpoint {
     }
 
     pub(super) fn stop_pairs(&self) {
-        self.pairs.pools.seal();
         self.pairs.stopped.store(true, Ordering::Release);
         self.wake_pairs();
     }

@@ -47,6 +47,7 @@ pub(super) struct Profile {
     pub image: Place,
     /// The window is the receiver's own buffer.
     pub direct: bool,
+    pub is_contiguous: bool,
     /// Its state in device memory, if its kernels could deal with the other end's.
     pub state: Option<Place>,
 }

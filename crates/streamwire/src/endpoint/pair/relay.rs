@@ -15,6 +15,7 @@ use streamwire_proto::relay::{Receiver, Sender, credit};
 use super::end::{End, Far};
 use super::note::Note;
 use super::remote::Shipment;
+use crate::buffer::area::{self, Area};
 use crate::buffer::uses::Dependencies;
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
@@ -108,20 +109,18 @@ pub(super) enum Effort<'a> {
 /// # Safety
 /// Both are valid for `bytes`, and nothing else uses those in a conflicting way.
 unsafe fn copy(end: &End, window: &Spot, bytes: Range<u64>) -> Result<()> {
-    let (offset, len, outward) =
-        (bytes.start as usize, (bytes.end - bytes.start) as usize, end.side == Side::Send);
-    let (local, remote) = (end.image() + offset, window.address() + offset);
+    let (local, remote) = (Area::plain(end.image()), Area::plain(window.address()));
+    let outward = end.side == Side::Send;
     let (from, to) = if outward { (local, remote) } else { (remote, local) };
-    match *window {
-        // SAFETY: the caller's promise.
-        Spot::Remote(_, process) => unsafe { single_copy::copy(process, local, remote, len, outward) }
-            .map_err(|error| single_copy::blame(end.peer.rank, &error)),
-        // SAFETY: as above.
-        _ => unsafe {
-            std::ptr::copy(from as *const u8, to as *mut u8, len);
-            Ok(())
-        },
+    // SAFETY: the caller's promise.
+    unsafe {
+        match *window {
+            Spot::Remote(_, process) => single_copy::copy(process, from, to, bytes, outward)
+                .map_err(|error| single_copy::blame(end.peer.rank, &error))?,
+            _ => area::copy(from, to, bytes),
+        }
     }
+    Ok(())
 }
 
 impl End {
@@ -304,6 +303,9 @@ impl End {
             return Ok(answered | helped | self.run_deferred(relay));
         };
 
+        if self.side == Side::Send && self.has_image_on_host() {
+            self.unlocked(relay, || self.repack(&run));
+        }
         let copied = match (self.side, far.map(|far| (far, far.desk()))) {
             (Side::Send, Some((far, None))) => {
                 relay.shipments.push_back(self.transmit(far, run));
@@ -312,7 +314,7 @@ impl End {
             (Side::Send, Some((far, Some(receiver)))) => {
                 self.unlocked(relay, || self.ship(far, receiver, &run))?
             }
-            _ => self.unlocked(relay, || self.unpack(&run)),
+            _ => self.unlocked(relay, || self.repack(&run)),
         };
         match &mut relay.engine {
             _ if !copied => {}
@@ -336,18 +338,17 @@ impl End {
         }
     }
 
-    fn unpack(&self, run: &Range<usize>) -> bool {
-        if !self.direct && !self.on_device() {
-            let bytes = self.cut.bytes(run);
-            let [from, to] = [self.image(), self.bytes.address].map(|base| base + bytes.start as usize);
-            // SAFETY: the sender is through with these partitions of the landing, and the round holds the buffer's.
-            unsafe {
-                std::ptr::copy_nonoverlapping(
-                    from as *const u8,
-                    to as *mut u8,
-                    (bytes.end - bytes.start) as usize,
-                )
-            };
+    /// Whether its CPU copies between its buffer and its image.
+    fn has_image_on_host(&self) -> bool {
+        !self.direct && !self.on_device()
+    }
+
+    fn repack(&self, run: &Range<usize>) -> bool {
+        if self.has_image_on_host() {
+            let (buffer, image) = (self.bytes.area(), Area::plain(self.image()));
+            let (from, to) = if self.side == Side::Send { (buffer, image) } else { (image, buffer) };
+            // SAFETY: the other end has no use for these partitions of the image now, and the round holds the buffer's.
+            unsafe { area::copy(from, to, self.cut.bytes(run)) };
         }
         true
     }

@@ -103,7 +103,7 @@ impl Request {
     }
 
     fn make(endpoint: &Arc<Endpoint>, terms: &Terms, view: &View<'_>, element: usize) -> Result<Arc<Self>> {
-        let (count, len) = (terms.partitions.unwrap_or(1), view.range.len());
+        let (count, len) = (terms.partitions.unwrap_or(1), view.footprint.len());
         if !(1..=MAX_PARTITIONS).contains(&count) {
             return Err(Error::invalid(format_args!(
                 "a request has 1 to {MAX_PARTITIONS} partitions, not {count}"
@@ -135,11 +135,11 @@ impl Request {
             group: terms.group.clone(),
             cut,
             partitioned: terms.partitions.is_some(),
-            parts: Parts::new(&extent.range, count),
+            parts: Parts::new(&extent.footprint, count),
             extent,
             turns: Extent {
                 storage: Arc::new(Storage::on_host(0, Location::Pageable, ()).unchecked()),
-                range: 0..1,
+                footprint: (0..1).into(),
             },
             hold: end.as_ref().map(|end| Hold::new(endpoint, end, Holder::Program)),
             calls: Mutex::new(calls),
@@ -257,15 +257,16 @@ impl Request {
             self.endpoint.gpu.as_ref().filter(|_| self.partitioned && self.extent.storage.device.is_some());
         let gpu =
             gpu.ok_or_else(|| blame(Error::invalid("only a partitioned request on device memory has one")))?;
+        if self.extent.footprint.shape.is_some() {
+            return Err(blame(Error::invalid("a request whose buffer is not contiguous has none")));
+        }
         if !calls.has_handle && (calls.round.is_some() || calls.was_captured) {
             return Err(blame(Error::invalid("ask for it before the request is started or captured")));
         }
         let handle = match self.end() {
-            Some(end) => end
-                .home
-                .equip(gpu, &self.endpoint.shared, 0)
-                .map(|_| end.handle(&self.endpoint))
-                .map_err(blame)?,
+            Some(end) => {
+                end.home.equip(&self.endpoint, gpu, 0).map(|_| end.handle(&self.endpoint)).map_err(blame)?
+            }
             None => {
                 let flags = rounds::NULL_PEER | if self.what.sends { rounds::SENDS } else { 0 };
                 let data = self.extent.view().bytes().address as u64;

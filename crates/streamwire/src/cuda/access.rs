@@ -1,0 +1,144 @@
+//! Launches the kernels of `kernels/access.cu`, whose structures are repeated here and explained there.
+
+use std::ops::Range;
+
+use cudarc::driver::{DeviceRepr, sys};
+
+use super::device::RawStream;
+use super::gpu::Gpu;
+use super::kernels::TILE;
+use super::rounds::Stamp;
+use crate::buffer::area::Area;
+use crate::error::Result;
+
+/// The words of a region's device memory that come before its counters.
+pub(crate) const DOOR_LEN: u64 = 128;
+
+pub(super) struct Functions {
+    pub put: sys::CUfunction,
+    pub laid_put: sys::CUfunction,
+    pub wait: sys::CUfunction,
+    pub shut: sys::CUfunction,
+}
+
+/// What a kernel passes to `sw_put`, `sw_get` and `sw_signal` of `streamwire_region.cuh`. A reference to it is an
+/// argument for cudarc's `launch_builder`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct RemoteHandle {
+    pub(crate) data: u64,
+    pub(crate) len: u64,
+    pub(crate) door: u64,
+    pub(crate) mirrors: u64,
+    pub(crate) fuse: u64,
+    pub(crate) failure_seen: u64,
+    pub(crate) unwatched: u64,
+    pub(crate) survived: u64,
+    pub(crate) signals: u64,
+    pub(crate) flags: u64,
+}
+
+/// Like [`RemoteHandle`], for `sw_wait_signal`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct RegionHandle {
+    pub(crate) counters: u64,
+    pub(crate) tallies: u64,
+    pub(crate) claims: u64,
+    pub(crate) fuse: u64,
+    pub(crate) failure_seen: u64,
+    pub(crate) patience: u64,
+    pub(crate) signals: u64,
+    pub(crate) unused: u64,
+}
+
+// SAFETY: it is plain words, laid out as the header has them.
+unsafe impl DeviceRepr for RemoteHandle {}
+// SAFETY: as above.
+unsafe impl DeviceRepr for RegionHandle {}
+
+/// Memory, with the address of its walk if it has a shape.
+#[derive(Clone, Copy)]
+pub(crate) struct Walked<'a> {
+    pub area: Area<'a>,
+    pub walk: u64,
+}
+
+impl<'a> Walked<'a> {
+    pub fn plain(area: Area<'a>) -> Self {
+        Self { area, walk: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Put {
+    addresses: [u64; 2],
+    walks: [u64; 2],
+    first: u64,
+    len: u64,
+    pub far: u64,
+    pub stamp: Stamp,
+    pub blocks_done: u64,
+    pub fuse: u64,
+    pub door: u64,
+    pub counter: u64,
+    pub mirror: u64,
+    pub failure_seen: u64,
+}
+
+impl Put {
+    /// A copy that nothing follows. It is `far` if the data or its reader may be outside this GPU.
+    pub fn copy(from: Walked<'_>, to: Walked<'_>, positions: Range<u64>, far: bool) -> Self {
+        Self {
+            addresses: [from, to].map(|end| end.area.address as u64),
+            walks: [from.walk, to.walk],
+            first: positions.start,
+            len: positions.end - positions.start,
+            far: far.into(),
+            ..Self::default()
+        }
+    }
+
+    /// # Safety
+    /// Every address in it stays valid until the kernel has ended.
+    pub unsafe fn launch(mut self, gpu: &Gpu, stream: RawStream) -> Result<()> {
+        let (kernels, sms) = (&gpu.device.kernels, u64::from(gpu.device.info.sms));
+        let (function, blocks) = match self.walks {
+            [0, 0] => {
+                (kernels.access.put, self.len.div_ceil(TILE / 2).min(6 * sms).max(self.len / (4 * TILE)))
+            }
+            _ => (kernels.access.laid_put, gpu.blocks_to_walk(self.len)),
+        };
+        // SAFETY: both kernels take a put. The rest is the caller's promise.
+        unsafe { kernels.start(function, (blocks.max(1) as u32, 256), stream, &mut self) }
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Wait {
+    pub region: RegionHandle,
+    pub signal: u64,
+    pub take: u64,
+    pub stamp: Stamp,
+}
+
+impl Wait {
+    /// # Safety
+    /// As for [`Put::launch`].
+    pub unsafe fn launch(mut self, gpu: &Gpu, stream: RawStream) -> Result<()> {
+        let kernels = &gpu.device.kernels;
+        // SAFETY: the kernel takes a wait. The rest is the caller's promise.
+        unsafe { kernels.start(kernels.access.wait, (1, 1), stream, &mut self) }
+    }
+}
+
+/// Queues the shutting of a region's door.
+///
+/// # Safety
+/// The door and the fuse stay valid until the kernel has ended.
+pub(crate) unsafe fn shut_door(gpu: &Gpu, stream: RawStream, door: u64, fuse: u64) -> Result<()> {
+    let kernels = &gpu.device.kernels;
+    // SAFETY: the kernel takes these two addresses. The rest is the caller's promise.
+    unsafe { kernels.start(kernels.access.shut, (1, 1), stream, &mut [door, fuse]) }
+}
