@@ -122,6 +122,8 @@ pub struct Config {
     pub gpudirect: bool,
     /// How long a rank that UCX reaches may be silent before it counts as lost.
     pub peer_timeout: Option<Duration>,
+    /// How long the driver may hold up a copy that this rank makes for one that cannot map its region in device memory.
+    pub copier_timeout: Option<Duration>,
     /// CPUs for the progress threads of a host's ranks, one for each rank in turn. With none they are not pinned.
     pub progress_cpus: Vec<usize>,
     /// Whether processes may copy straight from each other's ordinary host memory.
@@ -159,6 +161,7 @@ impl Default for Config {
             zero_copy: ZeroCopy::Auto,
             gpudirect: false,
             peer_timeout: Some(Duration::from_secs(5)),
+            copier_timeout: Some(Duration::from_secs(10)),
             progress_cpus: Vec::new(),
             single_copy: true,
             // What one block copies in one pass.
@@ -192,7 +195,7 @@ macro_rules! setting {
     };
 }
 
-const SETTINGS: [Setting; 21] = [
+const SETTINGS: [Setting; 22] = [
     setting!(device, parse_device, show_device),
     setting!(engine, str::parse, ToString::to_string),
     setting!(progress, str::parse, ToString::to_string),
@@ -205,6 +208,7 @@ const SETTINGS: [Setting; 21] = [
     setting!(zero_copy, str::parse, ToString::to_string),
     setting!(gpudirect, parse_switch, show_switch),
     setting!(peer_timeout, parse_peer_timeout, show_timeout),
+    setting!(copier_timeout, parse_peer_timeout, show_timeout),
     setting!(progress_cpus, parse_cpus, show_cpus),
     setting!(single_copy, parse_switch, show_switch),
     setting!(eager_limit, parse_size, show_size),

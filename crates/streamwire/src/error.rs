@@ -32,7 +32,7 @@ pub enum ErrorKind {
     Busy,
     /// A limit is reached, and waiting did not make room. The message names it.
     Limit,
-    /// The communicator is closed, or the job is being stopped.
+    /// The communicator or the region is closed, or the job is being stopped.
     Closed,
     /// The CUDA driver is missing or has refused a call.
     Cuda,

@@ -109,9 +109,10 @@ impl Graph {
     /// It fails if one of the graph's requests is active or has failed, or if a guard holds one of its buffers.
     pub fn launch(&self, stream: &Arc<CudaStream>) -> Result<()> {
         static LAUNCHES: AtomicU64 = AtomicU64::new(0);
-        let Contents { uses, holds, tasks, .. } = &self.contents;
+        let Contents { uses, holds, tasks, tenancies, .. } = &self.contents;
         let (user, lane) = (User::Launch(LAUNCHES.fetch_add(1, Ordering::Relaxed)), Queue::of(stream)?.lane);
         holds.iter().try_for_each(|hold| hold.check())?;
+        let _admitted = tenancies.iter().map(|tenancy| tenancy.admit()).collect::<Result<Vec<_>>>()?;
         let mut after = Dependencies::new();
         let leases =
             uses.iter().map(|(extent, writes)| extent.view().lease(*writes, user, Some(&lane), &mut after));
@@ -126,6 +127,7 @@ impl Graph {
         let end = lane.at(start.value + 1);
         holds.iter().for_each(|hold| hold.launched(&start));
         tasks.iter().for_each(|task| task.launched(&start));
+        tenancies.iter().for_each(|tenancy| tenancy.launched(&start));
         let launch = |memops: &mut Memops| {
             if let Some(failure) = start.failure() {
                 return Err(failure.report());

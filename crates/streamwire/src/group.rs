@@ -15,6 +15,8 @@ const CONTEXTS: u32 = 8;
 #[derive(Clone, Copy)]
 pub(crate) enum Traffic {
     User,
+    /// Names one-sided calls, which send no message.
+    Access,
     Barrier,
     Collective,
     /// See [`Channel`](crate::Channel).

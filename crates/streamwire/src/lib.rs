@@ -63,13 +63,17 @@ pub use self::comm::paths::{MemoryKind, Paths, Route};
 pub use self::comm::persistent::{
     Persistent, match_all, prepare_all, start_all, try_match_all, try_prepare_all,
 };
+pub use self::comm::region::Region;
+pub use self::comm::remote::{At, Remote};
 pub use self::comm::request::{Request, StreamRequest, wait_all, wait_any};
 pub use self::comm::scope::Scope;
 pub use self::comm::{Comm, List};
 pub use self::config::{Config, Device, Engine, Link, Progress, ZeroCopy, parse_size, show_size};
+pub use self::cuda::access::{RegionHandle, RemoteHandle};
 pub use self::cuda::device::{GpuInfo, gpus};
 pub use self::cuda::graveyard::is_quiet;
 pub use self::cuda::rounds::DeviceHandle;
+pub use self::endpoint::access::{KEY_LEN, MAX_SIGNALS, Permission};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::graph::Graph;
 pub use self::interrupt::interruptible;

@@ -30,6 +30,24 @@ pub(crate) enum User {
     Copy,
     /// The launch with this number, whose uses do not conflict with each other.
     Launch(u64),
+    /// Other ranks, at any time.
+    Region,
+}
+
+impl User {
+    /// Whether the two may hold the same bytes. A region's accesses are the program's to order, but must not race with
+    /// a reference.
+    fn tolerates(self, other: Self, storage: &Storage) -> bool {
+        match (self, other) {
+            (Self::Launch(ours), Self::Launch(theirs)) => ours == theirs,
+            (Self::Region, user) | (user, Self::Region) => {
+                storage.device.is_some()
+                    || storage.unchecked
+                    || matches!(user, Self::Transfer(_) | Self::Copy | Self::Region)
+            }
+            _ => false,
+        }
+    }
 }
 
 impl fmt::Display for User {
@@ -39,6 +57,7 @@ impl fmt::Display for User {
             Self::Guard => f.write_str("a guard that has not been dropped"),
             Self::Copy => f.write_str("another thread's copy"),
             Self::Closure => f.write_str("another buffer of the same closure"),
+            Self::Region => f.write_str("a region, which other ranks may access at any time"),
             Self::Launch(_) => f.write_str("a graph that is being launched"),
         }
     }
@@ -178,8 +197,7 @@ impl Lease {
             uses.all.iter().filter(matters).filter(|one| (writes || one.writes) && one.overlaps(&bytes))
         {
             match &one.until {
-                Until::Released(_, User::Launch(holder)) if matches!(user, User::Launch(own) if own == *holder) =>
-                    {}
+                Until::Released(_, holder) if holder.tolerates(user, storage) => {}
                 Until::Released(_, holder) => {
                     return Err(Error::new(
                         ErrorKind::Busy,

@@ -11,6 +11,8 @@ pub(crate) mod listen;
 pub(crate) mod on_stream;
 pub(crate) mod paths;
 pub(crate) mod persistent;
+pub(crate) mod region;
+pub(crate) mod remote;
 pub(crate) mod request;
 pub(crate) mod scope;
 mod split;

@@ -18,6 +18,7 @@ use super::graveyard::Restless;
 use super::queue::Memops;
 use crate::buffer::storage::{Extent, View};
 use crate::buffer::uses::{Dependencies, Lease, User};
+use crate::endpoint::access::Tenancy;
 use crate::endpoint::pair::{Hold, Request};
 use crate::error::{Attempt, Error, Result};
 use crate::idle::poll_until;
@@ -58,6 +59,7 @@ pub(crate) struct Contents {
     /// The requests that a [`Graph`](crate::Graph) has started.
     pub started: Vec<Arc<Request>>,
     pub tasks: Vec<Standing>,
+    pub tenancies: Vec<Box<dyn Tenancy>>,
 }
 
 pub(crate) struct Recording {
@@ -141,7 +143,7 @@ impl Capture {
     pub fn refusal() -> Error {
         Error::invalid(
             "the stream is being captured, and this call cannot be part of a graph: use persistent requests, send, \
-             recv, exchange, collectives or host tasks",
+             recv, exchange, collectives, one-sided calls or host tasks",
         )
     }
 

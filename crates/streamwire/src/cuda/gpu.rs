@@ -1,6 +1,7 @@
 //! One rank's use of its GPU.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -12,7 +13,7 @@ use super::mappings::{Export, Mappings, is_shadowed};
 use super::memory::DeviceMemory;
 use super::queue::Queue;
 use crate::config::{Config, Engine};
-use crate::error::{Attempt, Result};
+use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::link::card::Card;
 use crate::link::shared::{SLOTS, Shared};
 use crate::stream::lane::Lane;
@@ -23,6 +24,9 @@ const SIDE_STREAMS: usize = 8;
 /// Ranks that are threads share their context's hardware queues. Each is allowed this many: one for its own
 /// stream, one for copies that it waits for, and side streams.
 const QUEUES_PER_THREAD: usize = 4;
+
+/// How many streams, and accesses in graphs, may have a [`Counter`].
+const COUNTERS: u64 = 1 << 16;
 
 /// What waits for a flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,12 +62,34 @@ pub(crate) struct Exported {
     pub export: Arc<Export>,
 }
 
+/// Two words of device memory, of which the first is zero whenever no kernel is counting in it.
+pub(crate) struct Counter {
+    address: u64,
+    free: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Counter {
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn spare(&self) -> u64 {
+        self.address + 8
+    }
+}
+
+impl Drop for Counter {
+    fn drop(&mut self) {
+        self.free.lock().push(self.address);
+    }
+}
+
 pub(crate) struct Gpu {
     pub device: &'static Device,
     pub waits: Waits,
     pub mappings: Mappings,
-    /// A mirror for each slot, and after them the word that kernels set when they see a failure. Without
-    /// kernels there are none.
+    /// A mirror for each slot, then the word that kernels set when they see a failure, and then the counters.
+    /// Without kernels there are none.
     pub mirrors: Option<Arc<Exported>>,
     /// Some rank is on another GPU.
     pub has_far_peers: bool,
@@ -72,6 +98,8 @@ pub(crate) struct Gpu {
     /// The one lane that may park more than a block or two.
     wide: Mutex<Option<Arc<Lane>>>,
     sides: Mutex<Sides>,
+    counters_made: AtomicU64,
+    free_counters: Arc<Mutex<Vec<u64>>>,
 }
 
 struct Sides {
@@ -102,10 +130,13 @@ impl Gpu {
             // Four such blocks fit on an SM, so all ranks together park on at most half of the GPU.
             parked_blocks: (2 * device.info.sms / sharing().count() as u32).clamp(1, 64),
             wide: Mutex::default(),
+            counters_made: AtomicU64::new(0),
+            free_counters: Arc::default(),
             sides: Mutex::new(Sides { queues: Vec::new(), limit, uses: 0 }),
         };
         if config.engine != Engine::NoSm {
-            let mirrors = gpu.allocate((SLOTS + 1) * Mirror::SIZE as usize, shared)?;
+            let mirrors =
+                gpu.allocate((SLOTS + 1) * Mirror::SIZE as usize + 16 * COUNTERS as usize, shared)?;
             mirrors.memory.clear(device.utility.0)?;
             if gpu.waits == Waits::InKernels {
                 device.track_unwatched_waits()?;
@@ -131,6 +162,19 @@ impl Gpu {
 
     pub fn failure_seen(&self) -> u64 {
         self.mirror(SLOTS as u32).map_or(0, Mirror::ready)
+    }
+
+    /// For a rank with kernels.
+    pub fn counter(&self) -> Result<Counter> {
+        let fresh = || {
+            let index = self.counters_made.fetch_add(1, Ordering::Relaxed);
+            (index < COUNTERS).then(|| self.failure_seen() + Mirror::SIZE + 16 * index)
+        };
+        let full = || {
+            Error::new(ErrorKind::Limit, format_args!("a rank's graphs can hold {COUNTERS} puts and gets"))
+        };
+        let address = self.free_counters.lock().pop().or_else(fresh).ok_or_else(full)?;
+        Ok(Counter { address, free: Arc::clone(&self.free_counters) })
     }
 
     /// Device memory that every peer can map at once.

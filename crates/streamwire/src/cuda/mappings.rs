@@ -51,6 +51,8 @@ pub(crate) struct Export {
     id: u64,
     row: u32,
     allocation: Allocation,
+    /// It was made for a region, and so counts against no limit.
+    for_region: bool,
     /// For a span.
     descriptors: Option<Descriptors>,
     last_use: AtomicU64,
@@ -72,7 +74,7 @@ impl Export {
     }
 
     fn counted_bytes(&self) -> u64 {
-        if self.allocation.ours { 0 } else { self.allocation.len }
+        if self.allocation.ours || self.for_region { 0 } else { self.allocation.len }
     }
 
     fn is_unmapped(&self) -> bool {
@@ -96,7 +98,7 @@ impl Export {
 /// The address of a peer's window, and what keeps it mapped if anything has to.
 pub(crate) type Mapped = (u64, Option<Arc<Import>>);
 
-/// What a peer has said about a mapping.
+/// What a peer, or a thread of the library's, has said about a mapping.
 pub(crate) enum Notice {
     /// It wants its export unmapped.
     Unmap(Arc<Peer>, u64),
@@ -104,6 +106,8 @@ pub(crate) enum Notice {
     Unmapped(u32, u64),
     /// It is gone.
     Gone(u32),
+    /// A region of this rank's no longer needs the export of this allocation.
+    Released(u64),
 }
 
 #[derive(Default)]
@@ -174,6 +178,12 @@ impl Mappings {
                     export.inspect(|export| export.importers.lock().retain(|peer| peer.rank != rank));
                 }
                 Notice::Gone(rank) => tables.imports.retain(|(owner, _), _| *owner != rank),
+                Notice::Released(id)
+                    if tables.exports.get(&id).is_some_and(|export| Arc::strong_count(export) == 1) =>
+                {
+                    tables.withdraw(id)
+                }
+                Notice::Released(_) => {}
             }
         }
         tables.forget_unmapped();
@@ -182,6 +192,33 @@ impl Mappings {
     /// Exports the memory of `len` bytes at `address` in `allocation`, or says why they have to be staged.
     pub fn export(
         &self,
+        allocation: &Allocation,
+        bytes: (usize, usize),
+        shared: &Shared,
+    ) -> Result<Arc<Export>, Reason> {
+        self.export_for(false, allocation, bytes, shared)
+    }
+
+    /// The same for a region, whatever `mapping_limit` is.
+    pub fn export_region(
+        &self,
+        allocation: &Allocation,
+        bytes: (usize, usize),
+        shared: &Shared,
+    ) -> Result<Arc<Export>, Reason> {
+        self.export_for(true, allocation, bytes, shared)
+    }
+
+    /// Has the export of a region that is closed withdrawn, unless the limit has room for it. Makes no CUDA call.
+    pub fn release_region(&self, export: Arc<Export>) {
+        let uncounted = (export.for_region && !export.allocation.ours).then_some(export.allocation.id);
+        drop(export);
+        uncounted.inspect(|&id| self.notify(Notice::Released(id)));
+    }
+
+    fn export_for(
+        &self,
+        for_region: bool,
         allocation: &Allocation,
         (address, len): (usize, usize),
         shared: &Shared,
@@ -205,17 +242,21 @@ impl Mappings {
             return Err(Reason::AddressReused);
         }
         let files = span.as_ref().map_or(0, |span| span.chunks.len());
-        if !tables.make_room(if allocation.ours { 0 } else { allocation.len }, files, self.limit) {
+        if !tables.make_room(
+            if allocation.ours || for_region { 0 } else { allocation.len },
+            files,
+            self.limit,
+        ) {
             return Err(Reason::MappingLimit);
         }
         tables
-            .add(allocation, span.as_ref().map(|span| (span, &self.handover)), shared)
+            .add((allocation, for_region), span.as_ref().map(|span| (span, &self.handover)), shared)
             .map_err(|_| Reason::NotExportable)
     }
 
     /// Exports memory without which the library cannot work. The context must be current.
     pub fn export_own(&self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>> {
-        self.tables.lock().add(allocation, None, shared)
+        self.tables.lock().add((allocation, false), None, shared)
     }
 
     /// A window in an export of `peer`, if it can be had with no CUDA call and no wait.
@@ -262,7 +303,7 @@ impl Mappings {
 impl Tables {
     fn add(
         &mut self,
-        allocation: &Allocation,
+        (allocation, for_region): (&Allocation, bool),
         span: Option<(&Span, &Handover)>,
         shared: &Shared,
     ) -> Result<Arc<Export>> {
@@ -280,6 +321,7 @@ impl Tables {
             id,
             row,
             allocation: *allocation,
+            for_region,
             descriptors,
             last_use: id.into(),
             importers: Mutex::default(),

@@ -15,5 +15,6 @@ pub(crate) mod memory;
 pub(crate) mod queue;
 pub(crate) mod reduce;
 pub(crate) mod rounds;
+pub(crate) mod script;
 pub(crate) mod span;
 pub(crate) mod submission;

@@ -21,17 +21,21 @@ const DRAIN: Duration = Duration::from_secs(5);
 
 impl State {
     fn is_drained(&self, endpoint: &Endpoint) -> bool {
-        self.ops.iter().all(|(_, op)| op.over) && endpoint.pairs_are_drained()
+        self.ops.iter().all(|(_, op)| op.over)
+            && endpoint.pairs_are_drained()
+            && endpoint.regions_are_drained()
     }
 
     /// Whether the peers need nothing more of this process.
     fn is_delivered(&mut self, endpoint: &Endpoint) -> bool {
         self.reclaim_all(endpoint);
+        // Before the sockets are looked at, which have their last notes by then.
+        let is_settled = endpoint.regions_are_settled();
         let flushed = self
             .connected
             .iter()
             .all(|peer| peer.is_gone() || peer.socket().is_none_or(|socket| socket.is_flushed()));
-        flushed && self.staged_on_device().next().is_none()
+        is_settled && flushed && self.staged_on_device().next().is_none()
     }
 }
 
@@ -40,6 +44,7 @@ impl Endpoint {
     pub fn check(&self) -> Result<()> {
         self.tidy();
         self.heed_kernels();
+        self.catch_up_with_regions();
         let mut state = self.state.lock();
         // A failure that a pass finds is acted on by the next.
         self.pass(&mut state, false);
@@ -50,6 +55,7 @@ impl Endpoint {
     }
 
     pub fn catch_up(&self) {
+        self.catch_up_with_regions();
         let mut state = self.state.lock();
         state.land_flights(self);
         self.hand_over(&state);
@@ -64,6 +70,7 @@ impl Endpoint {
             state.live(|_| true).into_iter().for_each(|id| state.doom(id, error.clone(), None));
         }
         self.abort_pairs(error);
+        self.abort_regions(error);
         self.shared.control().ring(None);
         let limit = Instant::now() + DRAIN;
         self.block_on(None, Some(limit), |state| {
@@ -108,6 +115,7 @@ impl Endpoint {
             return Vec::new();
         }
         self.close_pairs();
+        self.close_regions();
         let mut nudges = Nudges::after_a_moment();
         let in_time = self.block_on(None, deadline, |state| {
             if state.is_drained(self) && state.is_delivered(self) {
@@ -158,6 +166,7 @@ impl Endpoint {
         self.host_reserve.seal();
         self.device_reserve.seal();
         self.stop_pairs();
+        self.stop_regions();
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut();
         self.network.as_ref().inspect(|network| network.leave(in_order, deadline));

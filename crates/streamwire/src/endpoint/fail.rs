@@ -206,7 +206,7 @@ impl State {
         let mut searched = false;
         while search || !self.doomed.is_empty() {
             if std::mem::take(&mut search) {
-                search = endpoint.pairs.spread(self, endpoint);
+                search = self.spread(endpoint);
                 self.live(|_| true).into_iter().for_each(|id| self.doom_if_hopeless(endpoint, id));
             }
             // In stream order, so that the first failure on a stream is the root of the rest.
@@ -218,7 +218,7 @@ impl State {
             searched |= search;
         }
         if searched {
-            endpoint.pairs.conclude_spread(endpoint);
+            endpoint.conclude_spread();
         }
     }
 

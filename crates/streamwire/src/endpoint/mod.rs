@@ -4,8 +4,10 @@
 //! its operations advance in passes of [`progress`], which any waiting thread makes, or else the progress thread.
 //!
 //! All of that state is behind one lock, which is never held across a CUDA call, a long copy or a wait. Persistent
-//! requests, and messages in graphs, are [`pair`]s, which come to that lock only to fail.
+//! requests, and messages in graphs, are [`pair`]s, which come to that lock only to fail. So does one-sided
+//! [`access`].
 
+pub(crate) mod access;
 mod bind;
 mod call;
 mod close;
@@ -30,6 +32,7 @@ mod stall;
 mod state;
 mod stock;
 mod submit;
+mod trouble;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
@@ -39,6 +42,7 @@ use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use streamwire_proto::route::{Policy, Reach};
 
+use self::access::Regions;
 pub(crate) use self::call::{Call, Item, Ticket};
 pub(crate) use self::handle::{Errand, Handle, wait_any};
 use self::pair::Pairs;
@@ -78,6 +82,7 @@ pub(crate) struct Endpoint {
     /// Reaches the ranks that share no memory with this one, if there are any.
     network: Option<Arc<Network>>,
     pairs: Pairs,
+    regions: Regions,
     host_reserve: Arc<Reserve<Segment>>,
     device_reserve: Arc<Reserve<Exported>>,
     ranks: Vec<Rank>,
@@ -121,6 +126,7 @@ impl Endpoint {
             hub,
             network,
             pairs: Pairs::default(),
+            regions: Regions::default(),
             host_reserve,
             device_reserve,
         });

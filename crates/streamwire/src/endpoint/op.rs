@@ -166,6 +166,11 @@ impl Spot {
         })
     }
 
+    /// Lets GPUs reach it, if it is shared memory. A CUDA context must be current.
+    pub fn pin(&self) -> Result<()> {
+        if let Self::Mapped(_, segment) = self { segment.pin() } else { Ok(()) }
+    }
+
     pub fn memory(&self) -> Memory {
         match self {
             Self::Here(_, memory) => *memory,

@@ -183,6 +183,7 @@ impl Endpoint {
         state.chores = true;
         self.shared.control().ring(Some(Urgency::Urgent));
         self.stir_pairs();
+        self.stir_regions();
     }
 
     fn notify_gpu(&self, notice: Notice) {
@@ -231,6 +232,9 @@ impl Listener for Endpoint {
                 _ = peer.memory.as_ref().inspect(|memory| memory.forget_segment(start))
             }
             Frame::Note {} => self.receive_note(rank, payload),
+            Frame::RegionNote { .. } | Frame::Access { .. } | Frame::Answer { .. } => {
+                self.receive_for_regions(rank, frame, payload)
+            }
             _ => {}
         }
     }

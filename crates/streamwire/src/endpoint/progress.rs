@@ -239,7 +239,7 @@ impl Endpoint {
         else {
             return;
         };
-        MutexGuard::unlocked(state, || self.write_off_pairs(&error));
+        MutexGuard::unlocked(state, || (self.write_off_pairs(&error), self.write_off_regions(&error)));
         for id in state.live(|op| op.transfer.as_ref().is_some_and(|transfer| transfer.flights > 0)) {
             state.doom(id, error.clone(), None);
         }

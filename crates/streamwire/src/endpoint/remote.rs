@@ -270,6 +270,9 @@ impl Recipient for Endpoint {
         match frame {
             Frame::Closing {} => self.seal_fate(rank, Fate::Closing),
             Frame::Note {} => self.receive_note(rank, payload),
+            Frame::RegionNote { .. } | Frame::Access { .. } | Frame::Answer { .. } => {
+                self.receive_for_regions(rank, frame, payload)
+            }
             Frame::Part { request, start, end } => {
                 self.receive_part(rank, request as u32, start..end, payload)
             }

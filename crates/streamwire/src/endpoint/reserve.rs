@@ -2,7 +2,7 @@
 //! requests and regions need, and the walks of layouts.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use streamwire_proto::shape::{Shape, WALK_HEAD};
@@ -58,6 +58,14 @@ impl<M> Reserved<M> {
     /// Keeps it from being used again, because something may yet write to it.
     pub fn condemn(&self) {
         self.condemned.store(true, Ordering::Release);
+    }
+}
+
+impl Reserved<Segment> {
+    /// For a block that is only ever used as such words.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the block is aligned, this long and mapped for as long as `self` lives.
+        unsafe { std::slice::from_raw_parts(self.address() as *const AtomicU64, self.len as usize / 8) }
     }
 }
 

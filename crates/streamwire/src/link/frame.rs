@@ -52,6 +52,12 @@ frames! {
     7 WantChunks { id, request }
     /// The next of them, with the length of its chunk. Without a descriptor, the export is withdrawn.
     8 Chunk { request, len }
+    /// A note about an attachment of a region follows.
+    19 RegionNote { region, attachment }
+    /// A table of this length follows, of pieces of a region, and for a put their bytes. `signal` counts from one.
+    20 Access { region, attachment, number, kind, signal, table }
+    /// The accesses up to that one have been served. The bytes of a get follow.
+    21 Answer { attachment, number }
 
     // Over the network alone. `count` and `bytes` are always those of `Received`.
     /// The sender is alive.

@@ -51,6 +51,8 @@ pub(crate) struct Control {
     pub progress: Bell,
     /// Wakes the thread that looks after persistent pairs.
     pub pairs: Bell,
+    /// The same for regions and attachments.
+    pub regions: Bell,
     /// Changes whenever a peer has failed one of this rank's transfers.
     pub alerts: AtomicU64,
     /// The mirrors of this rank's slots, if its kernels poll them.
@@ -73,6 +75,12 @@ impl Control {
     pub fn ring_pairs(&self, urgency: Urgency) {
         self.ring(None);
         idle::ring(&self.pairs, urgency);
+    }
+
+    /// Announces a signal, or the answer to an access.
+    pub fn ring_regions(&self) {
+        self.ring(None);
+        idle::ring(&self.regions, Urgency::Routine);
     }
 
     /// Tells the rank to look for failed transfers.

@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 use streamwire_proto::desk::Act;
 
 use super::end::{End, Hold, Holder};
-use super::fail::Flight;
 use super::gpu::Job;
 
 use super::request::{Calls, Request, Round};
@@ -18,7 +17,9 @@ use crate::buffer::storage::Extent;
 use crate::buffer::uses::{Dependencies, Lease, User};
 use crate::cuda::capture::Capture;
 use crate::cuda::graveyard::Restless;
+use crate::cuda::script::Script;
 use crate::endpoint::submit::Target;
+use crate::endpoint::trouble::Flight;
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, Result};
 use crate::failure::Era;
@@ -308,7 +309,7 @@ impl End {
         capture: &Capture,
         deadline: Option<Instant>,
     ) {
-        self.trouble.lock().patience =
+        self.timing.lock().patience =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let holds = &mut capture.recording.contents.lock().holds;
         if !holds.iter().any(|hold| Arc::ptr_eq(&hold.end, self)) {
@@ -342,7 +343,7 @@ impl Request {
                 endpoint
                     .gpu
                     .iter()
-                    .try_for_each(super::gpu::check_capture)
+                    .try_for_each(Script::check_capture)
                     .map_err(|error| first.blame(call.name, error))?;
                 (!capture.is_foreign()).then_some(capture.recording.id)
             }

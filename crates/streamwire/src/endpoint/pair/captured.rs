@@ -19,6 +19,7 @@ use crate::address::Status;
 use crate::buffer::storage::{Extent, Location, Storage};
 use crate::buffer::uses::{Leases, User};
 use crate::cuda::capture::Capture;
+use crate::cuda::script::Script;
 use crate::endpoint::call::Posted;
 use crate::endpoint::collectives::mismatch;
 use crate::endpoint::entry::Entry;
@@ -190,8 +191,9 @@ impl Endpoint {
                 }),
                 _ => Err(Error::invalid("a graph outlives a borrowed slice: use a Buffer")),
             };
-            extents
-                .push(gpu::check_capture(gpu).and_then(|()| extent()).map_err(|error| entry.blame(error))?);
+            extents.push(
+                Script::check_capture(gpu).and_then(|()| extent()).map_err(|error| entry.blame(error))?,
+            );
         }
         let mut holds = Vec::new();
         for (entry, extent) in entries.iter_mut().filter(|entry| !entry.null).zip(extents) {

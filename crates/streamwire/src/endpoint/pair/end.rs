@@ -12,7 +12,7 @@ use streamwire_proto::relay::Outlook;
 use streamwire_proto::route::{Memory, Path, Reason};
 use streamwire_proto::slot::Window;
 
-use super::fail::{Flight, Trouble};
+use super::fail::Timing;
 use super::home::{Home, OnDevice, desk_at};
 use super::note::{Label, Note, Profile};
 use super::relay::Relay;
@@ -26,6 +26,7 @@ use crate::cuda::mappings::Export;
 use crate::cuda::rounds::{self, DeviceHandle};
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
+use crate::endpoint::trouble::{Flight, Trouble};
 use crate::error::{Error, ErrorKind, Operation, Result};
 
 use crate::group::Group;
@@ -80,6 +81,7 @@ pub(super) struct End {
     /// The task that waits for its round to be over.
     pub task: Mutex<Option<Task>>,
     pub trouble: Mutex<Trouble>,
+    pub timing: Mutex<Timing>,
     /// Set from a start to its wait, if the program's kernels may be parked on it.
     pub restless: Mutex<Option<Restless>>,
     /// Why nothing more will come from the other end.
@@ -160,6 +162,7 @@ impl End {
             relay: Mutex::new(Relay::new(side, cut, endpoint.config.aggregation)),
             task: Mutex::default(),
             trouble: Mutex::default(),
+            timing: Mutex::default(),
             restless: Mutex::default(),
             ended: OnceLock::new(),
             engaged: AtomicBool::new(false),

@@ -294,7 +294,7 @@ impl Endpoint {
     pub(in crate::endpoint) fn write_off_pairs(&self, error: &Error) {
         for end in self.pairs.all().iter().filter(|end| end.on_gpu.load(Ordering::Relaxed)) {
             end.fail(self, error.clone(), None);
-            end.write_off_flights();
+            end.trouble.lock().write_off_flights();
         }
     }
 }

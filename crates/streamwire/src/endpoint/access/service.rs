@@ -1,0 +1,177 @@
+//! The thread that does the CPU's part for streams, and sees regions and attachments to their ends. It touches only
+//! host memory.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::fuse::Fuse;
+use super::relay::Step;
+use crate::endpoint::Endpoint;
+use crate::endpoint::progress::GPU_CHECK;
+use crate::error::{Error, ErrorKind, Result};
+use crate::idle::{self, Idle};
+
+/// How often it looks at everything, for deadlines and for kernels that have given up.
+const TICK: Duration = Duration::from_millis(20);
+/// How long it sleeps when there is nothing to look at.
+const DORMANT: Duration = Duration::from_secs(60);
+
+impl Endpoint {
+    /// Makes passes until `ready`, which is called with the endpoint unlocked, gives a value.
+    pub(super) fn attend<T>(&self, deadline: Option<Instant>, mut ready: impl FnMut() -> Option<T>) -> T {
+        if let Some(value) = ready() {
+            return value;
+        }
+        let mut checked = Instant::now();
+        let mut look = || {
+            if let Some(gpu) = self.gpu.as_ref().filter(|_| checked.elapsed() > GPU_CHECK) {
+                checked = Instant::now();
+                gpu.check_context().unwrap_or_else(|error| self.write_off_regions(&error));
+            }
+            ready()
+        };
+        self.block_on(None, deadline, |state| MutexGuard::unlocked(state, &mut look))
+    }
+
+    /// Takes the steps of a job until it is done, or its fuse has blown.
+    pub(super) fn see_through(
+        &self,
+        fuse: &Fuse,
+        deadline: Option<Instant>,
+        mut step: impl FnMut() -> Result<Step>,
+    ) {
+        let mut advance = || match step() {
+            Ok(Step::Stuck) => fuse.has_failed().then_some(Step::Done),
+            Ok(step) => Some(step),
+            Err(error) => (fuse.blow(self, error, None), Some(Step::Done)).1,
+        };
+        while self.attend(deadline, &mut advance) != Step::Done {}
+    }
+
+    /// One look at what may be due. Says whether anything happened, and whether to keep polling.
+    fn tend_regions(&self, thoroughly: bool, now: Instant) -> (bool, bool) {
+        let (mut moved, mut polls, mut at_rest) = (false, false, Vec::new());
+        if thoroughly {
+            at_rest.extend(self.state.lock().channels.iter().map(|channel| channel.is_at_rest()));
+            self.regions.copier.mind_timeout(self, now);
+        }
+        let mut polls_network = false;
+        for attachment in self.regions.attachments() {
+            moved |= attachment.tend(self);
+            thoroughly.then(|| attachment.land(Some(now)));
+            let is_needy = attachment.needs_service();
+            (polls, polls_network) =
+                (polls | is_needy, polls_network | is_needy & attachment.peer.memory.is_none());
+        }
+        for exposure in self.regions.exposures() {
+            polls |= exposure.tend(self, &at_rest);
+            for watch in exposure.watches() {
+                thoroughly.then(|| watch.reconsider(self, &exposure, now));
+                moved |= watch.tend(self, &exposure);
+                polls |= watch.needs_service();
+            }
+        }
+        (moved | (polls_network && self.poll_network()), polls)
+    }
+
+    pub(super) fn serve_regions(&self) {
+        let (regions, bell) = (&self.regions, &self.shared.control().regions);
+        let (mut idle, mut armed, mut ticked) = (Idle::default(), None, Instant::now());
+        while !regions.stopped.load(Ordering::Acquire) {
+            let now = Instant::now();
+            let thoroughly = regions.stirred.swap(false, Ordering::AcqRel) || now - ticked >= TICK;
+            ticked = if thoroughly { now } else { ticked };
+            let (moved, polls) = self.tend_regions(thoroughly, now);
+            if moved || thoroughly {
+                self.shared.control().ring(None);
+            }
+            if moved {
+                idle.reset();
+                continue;
+            }
+            bell.set_attentive(polls);
+            let is_empty = || regions.exposures.lock().is_empty() && regions.attachments.lock().is_empty();
+            let rest = || if is_empty() { DORMANT } else { TICK };
+            let Some(nap) = (if polls { idle.pause(4, || false) } else { Some(rest()) }) else { continue };
+            // Once armed, it makes one more pass before it sleeps.
+            let Some(rings) = armed.take() else {
+                armed = Some(bell.arm());
+                continue;
+            };
+            polls.then(|| self.leave_network_alone());
+            idle::sleep(bell, rings, nap);
+            bell.disarm();
+            if bell.futex().load(Ordering::Relaxed) != rings {
+                idle.reset();
+            }
+        }
+        self.dismantle_regions();
+    }
+
+    /// Whatever has not drained by now, and other ranks that have not let go, may yet use their memory.
+    fn dismantle_regions(&self) {
+        self.regions.copier.stop();
+        self.regions.fuses().iter().for_each(|fuse| fuse.shut());
+        for exposure in self.regions.exposures() {
+            exposure.tend(self, &[]);
+            exposure.watches().iter().for_each(|watch| watch.disarm());
+            std::mem::forget(exposure.books.lock().held.take());
+        }
+        self.regions.exposures.lock().clear();
+        for attachment in std::mem::take(&mut *self.regions.attachments.lock()).into_values() {
+            attachment.disarm();
+            attachment.land(None);
+            if attachment.fuse.has_flights() {
+                std::mem::forget(attachment);
+            }
+        }
+    }
+
+    /// Has what is queued finish, and then every region revoked.
+    pub(in crate::endpoint) fn close_regions(&self) {
+        let closed = Error::new(ErrorKind::Closed, "the communicator is closed");
+        self.regions.attachments().iter().for_each(|attachment| attachment.refuse(closed.clone()));
+        self.regions.exposures().iter().for_each(|exposure| exposure.start_closing(self));
+        self.stir_regions();
+    }
+
+    /// Whether nothing is left on any stream.
+    pub(in crate::endpoint) fn regions_are_drained(&self) -> bool {
+        !self.regions.fuses().iter().any(|fuse| fuse.has_flights())
+    }
+
+    /// Whether this rank and the others have let go of each other's memory, as far as they can.
+    pub(in crate::endpoint) fn regions_are_settled(&self) -> bool {
+        self.regions.attachments().iter().all(|attachment| attachment.is_settled())
+            && self.regions.exposures().iter().all(|exposure| exposure.is_settled())
+    }
+
+    pub(in crate::endpoint) fn abort_regions(&self, error: &Error) {
+        // Its peers learn more from its end than from the failure of each attachment.
+        self.regions.attachments().iter().for_each(|attachment| attachment.keep_quiet());
+        let is_in_use =
+            |fuse: &&std::sync::Arc<Fuse>| fuse.has_flights() || fuse.strangers.load(Ordering::Acquire) > 0;
+        self.regions.attachments().iter().for_each(|attachment| attachment.refuse(error.clone()));
+        self.regions.fuses().iter().filter(is_in_use).for_each(|fuse| fuse.blow(self, error.clone(), None));
+    }
+
+    /// Fails what is queued on a GPU whose context has crashed, since its streams will never finish that.
+    pub(in crate::endpoint) fn write_off_regions(&self, error: &Error) {
+        for fuse in self.regions.fuses().iter().filter(|fuse| fuse.has_flights()) {
+            fuse.blow(self, error.clone(), None);
+            fuse.trouble.lock().write_off_flights();
+        }
+    }
+
+    /// Lets go of the memory of finished accesses.
+    pub(in crate::endpoint) fn catch_up_with_regions(&self) {
+        self.regions.attachments().iter().for_each(|attachment| attachment.land(None));
+    }
+
+    pub(in crate::endpoint) fn stop_regions(&self) {
+        self.regions.stopped.store(true, Ordering::Release);
+        self.wake_regions();
+    }
+}
