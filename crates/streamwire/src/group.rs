@@ -20,6 +20,9 @@ pub(crate) enum Traffic {
     /// See [`Channel`](crate::Channel).
     Label,
     Part,
+    /// See [`Comm::copy`](crate::Comm::copy).
+    Copy,
+    Halo,
 }
 
 impl Traffic {

@@ -28,6 +28,30 @@ pub(crate) enum Argument<'a> {
     SliceMut(&'a mut dyn Writable),
 }
 
+impl<'a> Argument<'a> {
+    pub fn nbytes(&self) -> usize {
+        match self {
+            Self::Borrowed { len, .. } => *len,
+            Self::Buffer(view) => view.footprint.len(),
+            Self::Slice(slice) => slice.size(),
+            Self::SliceMut(slice) => slice.size(),
+        }
+    }
+
+    /// A mutable reference to a trait object keeps the compiler from doing this by itself.
+    pub fn shortened<'short>(self) -> Argument<'short>
+    where
+        'a: 'short,
+    {
+        match self {
+            Self::Borrowed { address, len, borrow } => Argument::Borrowed { address, len, borrow },
+            Self::Buffer(view) => Argument::Buffer(view),
+            Self::Slice(slice) => Argument::Slice(slice),
+            Self::SliceMut(slice) => Argument::SliceMut(slice),
+        }
+    }
+}
+
 /// One of cudarc's slices, whatever its element type. cudarc orders its uses by events, which the guard records.
 pub(crate) trait Readable {
     fn home(&self) -> &Arc<CudaStream>;

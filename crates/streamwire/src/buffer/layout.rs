@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 /// Which bytes of a [`Buffer`](crate::Buffer) or a [region](crate::Remote) a transfer moves, and in what order. It is
 /// cheap to clone, and can be used any number of times.
 ///
-/// Each constructor counts in elements of `T`. The two ends of a transfer need agree only on its length.
+/// Constructors count in elements of `T`. The two ends of a transfer need agree only on its length.
 ///
 /// ```
 /// use streamwire::{Buffer, Layout};
@@ -42,21 +42,23 @@ impl Layout {
     /// An array whose first element is at `first`, in row-major order. Strides may be negative, in any order, and for
     /// a source zero.
     pub fn strided<T>(first: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
-        Self::of_items(size_of::<T>(), first, shape, strides)
+        let item = size_of::<T>();
+        let strides: SmallVec<[_; 6]> =
+            strides.iter().map(|stride| stride.saturating_mul(item as isize)).collect();
+        Self::of_bytes(item, first.saturating_mul(item), shape, &strides)
     }
 
-    /// Like [`Self::strided`], in elements of `item` bytes.
-    pub(crate) fn of_items(item: usize, first: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
+    /// Like [`Self::strided`], for elements of `item` bytes each. `first` and the strides are in bytes too.
+    pub fn of_bytes(item: usize, first: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
         if shape.len() != strides.len() {
             let (lens, steps) = (shape.len(), strides.len());
             return Err(Error::invalid(format_args!(
                 "the shape has {lens} dimensions, and the strides {steps}"
             )));
         }
-        let step =
-            |(&len, &stride): (&usize, &isize)| (len as u64, (stride as i64).saturating_mul(item as i64));
+        let step = |(&len, &stride): (&usize, &isize)| (len as u64, stride as i64);
         let steps: SmallVec<[Step; 6]> = shape.iter().zip(strides).map(step).collect();
-        Self::new(Placed::strided(item as u64, (first as u64).saturating_mul(item as u64), &steps))
+        Self::new(Placed::strided(item as u64, first as u64, &steps))
     }
 
     /// A box of a row-major array of this shape.

@@ -306,6 +306,11 @@ impl<T: Pod> Buffer<T> {
         Writes(self.clone())
     }
 
+    pub(crate) fn as_bytes(&self) -> Buffer<u8> {
+        let Self { storage, footprint, read_only, .. } = self.clone();
+        Buffer { len: footprint.len(), storage, footprint, read_only, element: PhantomData }
+    }
+
     pub(crate) fn address(&self) -> usize {
         self.storage.0.address + self.footprint.range.start
     }

@@ -4,6 +4,8 @@ pub(crate) mod assemble;
 mod barrier;
 pub(crate) mod channel;
 pub(crate) mod collective;
+mod copy;
+pub(crate) mod halo;
 pub(crate) mod init;
 pub(crate) mod join;
 mod leave;
@@ -25,7 +27,7 @@ use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use self::on_stream::OnStream;
+use self::on_stream::{OnStream, Receipt};
 use self::request::Request;
 use crate::address::{Destination, Source, Status, TagFilter};
 use crate::buffer::argument::{Argument, RecvBuf, SendBuf};
@@ -71,7 +73,7 @@ struct Membership {
     watch: Mutex<Option<Watch>>,
     /// Counts the calls of `dup` and `split`.
     turns: AtomicU64,
-    /// Counts the parts that channels have sent.
+    /// Counts the parts that channels have sent, and the copies.
     parts: AtomicU32,
     closed: AtomicBool,
 }
@@ -128,6 +130,14 @@ impl Ticket {
         match self {
             Self::Over(outcome) => outcome,
             Self::Pending(handle) => handle.wait(source),
+        }
+    }
+
+    /// Like [`Self::conclude`], for a message whose status matters.
+    fn receipt(self, stream: Option<Stream<'_>>) -> Result<Receipt> {
+        match stream {
+            Some(_) => Receipt::new(self),
+            None => self.wait(None).map(|status| Receipt(Ok(status))),
         }
     }
 

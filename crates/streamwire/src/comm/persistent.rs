@@ -52,7 +52,7 @@ pub struct Persistent {
 type Requests<'a> = SmallVec<[&'a Request; 8]>;
 
 impl Comm {
-    fn persistent<T: Pod>(
+    pub(super) fn persistent<T: Pod>(
         &self,
         name: &'static str,
         buffer: &Buffer<T>,
@@ -257,8 +257,7 @@ impl Persistent {
 
     /// Like [`Self::wait`], but gives `None`, and leaves the round open, instead of waiting.
     pub fn test(&self) -> Result<Option<Status>> {
-        let (call, requests) = gather("test", true, [self])?;
-        Request::attempt(&call, &requests, &Verb::Wait)?.then(|| self.status()).transpose()
+        test_all([self])?.then(|| self.status()).transpose()
     }
 
     /// Like [`Self::test`], for a task: with `None`, `waker` is woken when it is worth asking again, in place of any
@@ -282,7 +281,11 @@ impl Persistent {
 
     /// Frees it, or fails if it is active. Rounds that are queued finish first, and graphs keep it working.
     pub fn free(&mut self) -> Result<()> {
-        self.request("free")?.check_free().map(|()| self.request = None)
+        self.check_free().map(|()| self.request = None)
+    }
+
+    pub(super) fn check_free(&self) -> Result<()> {
+        self.request("free")?.check_free()
     }
 }
 
@@ -328,6 +331,11 @@ pub fn try_prepare_all<'a>(requests: impl IntoIterator<Item = &'a Persistent>) -
 
 pub(super) fn wait_for<'a>(requests: impl IntoIterator<Item = &'a Persistent>) -> Result<()> {
     gather("wait", true, requests).and_then(|(call, requests)| Request::block(&call, &requests, &Verb::Wait))
+}
+
+pub(super) fn test_all<'a>(requests: impl IntoIterator<Item = &'a Persistent>) -> Result<bool> {
+    gather("test", true, requests)
+        .and_then(|(call, requests)| Request::attempt(&call, &requests, &Verb::Wait))
 }
 
 /// The calls of [`Persistent`] requests, on a stream. All of them can be captured.

@@ -1,10 +1,8 @@
 //! A message that has been sent, and the receiving of its parts.
 
 use std::collections::BTreeMap;
-use std::iter::once;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::Waker;
 
 use streamwire_proto::route::{Path, Reason};
@@ -14,7 +12,7 @@ use crate::address::Status;
 use crate::buffer::Buffer;
 use crate::buffer::argument::{Argument, RecvBuf, SendBuf};
 use crate::comm::on_stream::Receipt;
-use crate::comm::{deadline_after, receiving, sending};
+use crate::comm::{deadline_after, receiving};
 use crate::endpoint::{Call, Handle, Ticket};
 use crate::error::{Error, Result};
 use crate::group::Traffic;
@@ -181,8 +179,8 @@ impl Channel {
         };
         message.left.start += 1;
         match stream {
-            None if message.manifest.lagging & bit(part) == 0 => undisturbed(|| receipt(ticket, None)),
-            _ => receipt(ticket, stream),
+            None if message.manifest.lagging & bit(part) == 0 => undisturbed(|| ticket.receipt(None)),
+            _ => ticket.receipt(stream),
         }
     }
 
@@ -200,18 +198,13 @@ impl Channel {
             );
         }
         let data = data.into();
-        let nbytes = match &data.0 {
-            Argument::Borrowed { len, .. } => *len,
-            Argument::Buffer(view) => view.footprint.len(),
-            Argument::Slice(slice) => slice.size(),
-            Argument::SliceMut(slice) => slice.size(),
-        };
+        let nbytes = data.0.nbytes();
         let bytes = Buffer::from(vec![0; nbytes]);
         if let (Argument::Borrowed { address, .. }, None) = (&data.0, stream) {
             // SAFETY: these are the bytes of the borrowed slice, whose elements have no padding.
             bytes.copy_from(unsafe { std::slice::from_raw_parts(*address as *const u8, nbytes) })?;
         } else {
-            self.copy(self.lasting(stream), data.0, RecvBuf::from(&bytes).0)?;
+            undisturbed(|| self.comm.copy_as(self.lasting(stream), data.0, RecvBuf::from(&bytes).0))?;
         }
         let status = Status { source: Some(self.peer), tag: 0, nbytes, path: Path::Staged(Reason::Channel) };
         parcel.message.left.start -= 1;
@@ -243,36 +236,8 @@ impl Channel {
                     .copy_from_slice(&bytes);
                 Ok(Receipt(Ok(status)))
             }
-            _ => self.copy(call, SendBuf::from(held).0, into.0),
+            _ => undisturbed(|| self.comm.copy_as(call, SendBuf::from(held).0, into.0)),
         }
-    }
-
-    /// Copies between any two kinds of memory, as a message of this rank to itself.
-    fn copy(&self, call: Call<'_>, from: Argument<'_>, into: Argument<'_>) -> Result<Receipt> {
-        let (from, into) = (SendBuf(shortened(from)), RecvBuf(shortened(into)));
-        let (rank, tag) = (self.comm.rank(), self.comm.membership.parts.fetch_add(1, Ordering::Relaxed));
-        let (sends, recvs) = (once(sending(from, rank, tag)), once(receiving(into, rank, tag)));
-        let receipts =
-            undisturbed(|| self.comm.start_many(call, sends, recvs, |ticket| receipt(ticket, call.stream)))?;
-        Ok(receipts.into_iter().next().expect("the call has a receive"))
-    }
-}
-
-/// A mutable reference to a trait object keeps the compiler from doing this by itself.
-fn shortened<'short, 'long: 'short>(argument: Argument<'long>) -> Argument<'short> {
-    match argument {
-        Argument::Borrowed { address, len, borrow } => Argument::Borrowed { address, len, borrow },
-        Argument::Buffer(view) => Argument::Buffer(view),
-        Argument::Slice(slice) => Argument::Slice(slice),
-        Argument::SliceMut(slice) => Argument::SliceMut(slice),
-    }
-}
-
-/// Waits for a message of a blocking call, unless `stream` does.
-fn receipt(ticket: Ticket, stream: Option<Stream<'_>>) -> Result<Receipt> {
-    match stream {
-        Some(_) => Receipt::new(ticket),
-        None => ticket.wait(None).map(|status| Receipt(Ok(status))),
     }
 }
 
