@@ -1,6 +1,6 @@
 // Kernels of the conformance suite. Each one ends by its own clock, whatever becomes of the host, or waits only
 // through the device header.
-#include "streamwire_device.cuh"
+#include "streamwire_region.cuh"
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -121,4 +121,31 @@ extern "C" __global__ void consume(sw_device_handle handle, u32 width, u32 seed,
 extern "C" __global__ void mark_two(sw_device_handle handle, u32, u32 seed, u32* tally) {
     if (blockIdx.x + threadIdx.x == 0)
         tally[2] = (sw_pready_thread(handle, 0) != 0) + (sw_pready_thread(handle, seed) == SW_DEVICE_INVALID);
+}
+
+#define BY_WIDTH(call, ...) \
+    (width == 1 ? call##_thread(__VA_ARGS__) : width == 32 ? call##_warp(__VA_ARGS__) : call##_block(__VA_ARGS__))
+
+// Each thread, warp or block has `len` bytes and a signal to itself. With the low bit of `acts` it puts its share of a
+// pattern, gets that back and signals again. With the next it waits for the peer's share, which comes to `memory`.
+// tally[0] counts wrong bytes, tally[1] groups that have failed, and tally[2] those whose call was invalid.
+extern "C" __global__ void use_region(sw_remote_handle remote, sw_region_handle region, unsigned char* data,
+                                  const unsigned char* memory, u64 len, u64 offset, u32 width, u32 acts, u32* tally) {
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, group = thread / width, lane = thread % width;
+    const u64 start = group * len;
+    const auto check = [&](const unsigned char* bytes) {
+        for (u64 i = start + lane; i < start + len; i += width)
+            if (bytes[i] != pattern(i, 9)) atomicAdd(tally, 1);
+    };
+    int result = 0;
+    if (acts & 1) {
+        for (u64 i = start + lane; i < start + len; i += width) data[i] = pattern(i, 9);
+        result = BY_WIDTH(sw_put_signal, remote, data + start, len, start + offset, group);
+        for (u64 i = start + lane; i < start + len; i += width) data[i] = 0;
+        if (!result) result = BY_WIDTH(sw_get, remote, data + start, len, start + offset);
+        if (!result) check(data), result = BY_WIDTH(sw_put, remote, data + start, len, start + offset);
+        if (!result) result = BY_WIDTH(sw_signal, remote, group);
+    }
+    if (acts & 2 && !result && !(result = BY_WIDTH(sw_wait_signal, region, group, 1))) check(memory);
+    if (result && lane == 0) atomicAdd(tally + (result == SW_DEVICE_FAILED ? 1 : 2), 1);
 }
