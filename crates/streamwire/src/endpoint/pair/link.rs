@@ -73,11 +73,10 @@ impl End {
     fn targets(&self, far: &Far) -> Option<Targets> {
         // A sender's kernels were chosen by its own buffer, perhaps before it knew of this one.
         let is_followed = self.bytes.shape.is_none() || !far.profile.is_contiguous;
-        let buffer =
-            is_followed.then_some(&self.export).unwrap_or(&Err(Reason::Layout)).as_ref().map(|export| {
-                export.lend(&self.peer);
-                export.window(self.bytes.address as u64, self.cut.total()).into()
-            });
+        let buffer = if is_followed { &self.export } else { &Err(Reason::Layout) }.as_ref().map(|export| {
+            export.lend(&self.peer);
+            export.window(self.bytes.address as u64, self.cut.total()).into()
+        });
         let path = Path::Staged(buffer.err().copied().unwrap_or(Reason::Unprepared)).code();
         far.paths[1].store(path, Ordering::Relaxed);
         let (state, landings) = (self.lend(0)?.into(), self.lend(rounds::state_len(self.cut.count))?.into());

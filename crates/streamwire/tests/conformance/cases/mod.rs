@@ -10,9 +10,11 @@ mod exchange;
 mod failures;
 mod graphs;
 mod groups;
+mod halos;
 mod in_kernels;
 mod interrupts;
 mod kernels;
+mod layouts;
 mod limits;
 mod matching;
 mod network;
@@ -41,6 +43,8 @@ pub fn all() -> Vec<Case> {
         partitions::cases,
         in_kernels::cases,
         graphs::cases,
+        layouts::cases,
+        halos::cases,
         buffers::cases,
         device_memory::cases,
         kernels::cases,

@@ -67,4 +67,8 @@ impl Dice {
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        (1..items.len()).for_each(|index| items.swap(index, self.below(index + 1)));
+    }
 }

@@ -7,6 +7,8 @@ mod gate;
 mod gpu;
 mod pairs;
 mod rank;
+mod repeated;
+mod spread;
 
 pub use std::time::Duration;
 
@@ -19,6 +21,8 @@ pub use self::gate::Gate;
 pub use self::gpu::{Gpu, Kernels};
 pub use self::pairs::outliving_a_death;
 pub use self::rank::{Died, Rank};
+pub use self::repeated::Repeated;
+pub use self::spread::{Laid, Spread, indices, offset_of};
 pub(crate) use crate::harness::case::case;
 pub use crate::harness::case::{Case, Ending, Outcome};
 pub use crate::harness::side::eventually;
