@@ -226,14 +226,18 @@ unsafe fn launch(
 /// Every address in the handles and the stamp stays valid until the kernels have ended.
 pub(crate) unsafe fn run(gpu: &Gpu, stream: RawStream, tasks: &[Task], stamp: Stamp) -> Result<()> {
     let long = || tasks.iter().copied().filter(Task::is_long);
-    let Some(tiles) = long().map(|task| task.tiles()).max() else {
+    // A block of the long copies has twice the threads of one that walks in any other kernel.
+    let wanted = |task: Task| match task.is(LAID) {
+        true => gpu.blocks_to_walk(task.len()).div_ceil(2),
+        false => task.tiles().div_ceil((THREADS / 32).into()),
+    };
+    let Some(blocks) = long().map(wanted).max() else {
         // SAFETY: the caller's promise.
         return unsafe { launch(gpu, stream, tasks.iter().copied(), stamp) };
     };
     let before = |&task: &Task| Task { acts: task.acts & if task.is_long() { COPY - 1 } else { !0 }, ..task };
     let after = |task: Task| Task { acts: task.acts & (LEAVE | CLOSE), ..task };
-    let (kernels, blocks) =
-        (&gpu.device.kernels, tiles.div_ceil((THREADS / 32).into()).min((4 * gpu.device.info.sms).into()));
+    let (kernels, blocks) = (&gpu.device.kernels, blocks.min((4 * gpu.device.info.sms).into()));
     let (mut copies, blocks) =
         Batch::<MANY>::of(Stamp::default(), long().map(|task| Task { blocks: blocks as u32, ..task }));
     // SAFETY: the batch is the one that the kernel takes. The rest is the caller's promise.
