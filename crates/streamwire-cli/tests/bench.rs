@@ -1,4 +1,4 @@
-//! `streamwire bench`, `streamwire info` and the example, on host memory.
+//! `streamwire bench`, `streamwire info` and the examples, on host memory.
 
 use std::path::Path;
 use std::process::{Command, Output};
@@ -185,6 +185,36 @@ fn jacobi_gives_the_same_bits_however_it_is_run() {
 }
 
 #[test]
+fn halo_compares_the_last_rank_with_itself_alone() {
+    for (how, grid, from) in [
+        ("--size 100K", json!([2, 2, 2]), json!([4, 4, 2, 2, 1, 1])),
+        ("--size 0 -n 3 --threads", json!([3, 1, 1]), json!([2, 1])),
+        ("--size 1K -n 6 --axes 2", json!([3, 2]), json!([4, 2, 1, 1])),
+        ("--size 100K -n 2 --axes 1 STREAMWIRE_LINK=ucx", json!([2]), json!([1, 1])),
+    ] {
+        let report = document(&format!("bench halo --skew 4 --rounds 2 {how}"));
+        assert_eq!((&report["grid"], column(&report["halos"], "from")), (&grid, from), "{how}");
+        let [tail, alone, ratio] = ["tail_us", "alone_us", "ratio"].map(|key| report[key].as_f64().unwrap());
+        assert!(
+            report["skew_ms"] == 4 && alone > 0.0 && (ratio * alone / tail - 1.0).abs() < 1e-9,
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn faces_compares_each_orientation_with_packing() {
+    for how in
+        ["--size 1", "--size 70", "--size 70 --calls exchange --threads", "--size 9 STREAMWIRE_LINK=ucx"]
+    {
+        let report = document(&format!("bench faces --rounds 2 {how}"));
+        assert_eq!(column(&report["results"], "axis"), json!([0, 1, 2]), "{how}");
+        assert_eq!(report["calls"], if how.contains("exchange") { "exchange" } else { "persistent" });
+        assert!(["layout_us", "packed_us", "ratio"].iter().all(|key| all_positive(&report["results"], key)));
+    }
+}
+
+#[test]
 fn inside_a_job_a_benchmark_is_one_of_its_ranks() {
     assert_eq!(document("run -n 3 -- @ bench jacobi --size 6 --iterations 2")["ranks"], 3);
 }
@@ -198,6 +228,8 @@ fn people_get_tables() {
         ("bench jacobi --size 8 --iterations 2", "every bit matches"),
         ("bench partitioned --size 1K --rounds 1", "µs after the last"),
         ("bench allreduce --rounds 2", "µs/sum"),
+        ("bench halo -n 2 --size 1K --skew 0 --rounds 1", "its own transfers alone"),
+        ("bench faces --size 4 --rounds 1", "µs by layout"),
         ("STREAMWIRE_SINGLE_COPY=off info", "] single_copy is off"),
     ] {
         let text = text(line);
@@ -234,6 +266,12 @@ fn bad_input_is_refused_once_and_by_name() {
         ("bench latency --graph --rounds 10001", "at most 10000 rounds"),
         ("bench jacobi --graph --per-graph 7", "an even number"),
         ("bench jacobi --graph --host-sync", "cannot be used with"),
+        ("bench halo -n 1", "at least 2 ranks"),
+        ("bench halo --size 1000T", "GiB of host memory"),
+        ("bench halo --skew 10001", "invalid value '10001'"),
+        ("bench faces -n 4", "two ranks, not 4"),
+        ("bench faces --size 65536", "GiB of host memory"),
+        ("bench faces --size 4 --graph", "--graph needs a GPU"),
         ("bench partitioned -n 3", "even number of ranks, not 3"),
         ("bench partitioned --partitions 0", "invalid value '0'"),
         ("bench partitioned --size 1000T", "GiB of host memory"),
@@ -291,14 +329,14 @@ fn info_still_answers_where_no_job_can_start() {
     assert!(finding(&info, "job")["detail"].as_str().unwrap().contains("nvidia-cuda-mps-control"));
 }
 
-#[test]
-fn the_ring_example_gathers_at_every_rank() {
-    let example = Path::new(PROGRAM).with_file_name("examples/ring");
+/// The lines that three ranks of an example print, sorted.
+fn example(name: &str) -> Vec<String> {
+    let example = Path::new(PROGRAM).with_file_name("examples").join(name);
     // `cargo test` builds the examples, unless it is told to run only some targets.
     if !example.exists() {
         let profile = example.ancestors().nth(2).and_then(Path::file_name).filter(|&name| name != "debug");
         let mut build = Command::new(env!("CARGO"));
-        build.args(["build", "--example", "ring", "--profile"]).arg(profile.unwrap_or("dev".as_ref()));
+        build.args(["build", "--example", name, "--profile"]).arg(profile.unwrap_or("dev".as_ref()));
         assert!(build.status().unwrap().success());
     }
     let mut launcher = Command::new(PROGRAM);
@@ -309,12 +347,21 @@ fn the_ring_example_gathers_at_every_rank() {
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
-    let mut lines: Vec<_> = str::from_utf8(&output.stdout).unwrap().lines().collect();
+    let mut lines: Vec<_> = str::from_utf8(&output.stdout).unwrap().lines().map(String::from).collect();
     lines.sort();
-    assert_eq!(
-        lines,
-        [0, 1, 2].map(|rank| format!("rank {rank} of 3 gathered 30000 values on a CPU stream"))
-    );
+    lines
+}
+
+#[test]
+fn the_ring_example_gathers_at_every_rank() {
+    let line = |rank| format!("rank {rank} of 3 gathered 30000 values on a CPU stream");
+    assert_eq!(example("ring"), [0, 1, 2].map(line));
+}
+
+#[test]
+fn the_staggered_example_fills_every_halo() {
+    let line = |rank| format!("rank {rank} of 3 has both halos after 3 rounds in Host memory");
+    assert_eq!(example("staggered"), [0, 1, 2].map(line));
 }
 
 #[test]

@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Options {
-    /// The number of ranks [default: 2, 1 for host-task, or those of the launcher's job]
+    /// The number of ranks [default: 2, 1 for host-task, 8 for halo, or those of the launcher's job]
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
     ranks: Option<u16>,
     /// Where the data lives [default: cuda if there is a GPU, else host]

@@ -2,6 +2,9 @@
 
 mod allreduce;
 mod capacity;
+mod clock;
+mod faces;
+mod halo;
 mod host_task;
 mod jacobi;
 mod job;
@@ -15,12 +18,12 @@ mod report;
 mod warm_up;
 mod window;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::time::Duration;
 
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 use serde::Serialize;
-use streamwire::{Comm, Memory};
+use streamwire::{Comm, Memory, Stream};
 
 use self::capacity::Needs;
 use self::job::Options;
@@ -36,6 +39,10 @@ pub enum Bench {
     Rate(Invocation<window::Rate>),
     /// Run a 3-D Jacobi solver, and compare its field with a one-rank run
     Jacobi(Invocation<jacobi::Jacobi>),
+    /// Time a halo exchange among ranks that become ready one after another
+    Halo(Invocation<halo::Halo>),
+    /// Time the strided faces of a cube, beside kernels that pack and unpack them
+    Faces(Invocation<faces::Faces>),
     /// Time host partitions that are finished one by one, or a ping-pong of partitions inside kernels
     Partitioned(Invocation<partitioned::Partitioned>),
     /// Time a host task between two kernels, beside cuLaunchHostFunc
@@ -59,10 +66,35 @@ impl Bench {
             Self::Bandwidth(it) => job::execute(&it.benchmark, &it.options),
             Self::Rate(it) => job::execute(&it.benchmark, &it.options),
             Self::Jacobi(it) => job::execute(&it.benchmark, &it.options),
+            Self::Halo(it) => job::execute(&it.benchmark, &it.options),
+            Self::Faces(it) => job::execute(&it.benchmark, &it.options),
             Self::Partitioned(it) => job::execute(&it.benchmark, &it.options),
             Self::HostTask(it) => job::execute(&it.benchmark, &it.options),
             Self::Allreduce(it) => job::execute(&it.benchmark, &it.options),
         }
+    }
+}
+
+/// How halos move.
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Calls {
+    /// One exchange
+    Exchange,
+    /// A halo plan, with start_all and wait_all
+    Persistent,
+}
+
+impl Display for Calls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Persistent { "halo plan" } else { "exchange" })
+    }
+}
+
+fn synchronize(stream: Stream<'_>) -> Result<()> {
+    match stream {
+        Stream::Cpu(stream) => Ok(stream.synchronize()?),
+        Stream::Cuda(stream) => Ok(stream.synchronize()?),
     }
 }
 

@@ -18,7 +18,7 @@ impl Pattern {
         Self(scramble((pass << 16) + sender as u64 + 1))
     }
 
-    fn word(self, index: usize) -> [u8; 8] {
+    pub fn word(self, index: usize) -> [u8; 8] {
         (scramble(self.0.wrapping_add(index as u64)) | 0x0101_0101_0101_0101).to_le_bytes()
     }
 

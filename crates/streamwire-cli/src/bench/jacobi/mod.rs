@@ -14,7 +14,7 @@ mod tests;
 use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde::Serialize;
 use streamwire::{Comm, CpuStream, Memory, Stream, show_size};
 
@@ -24,7 +24,7 @@ use self::replay::Replay;
 use self::solver::{Backend, Solver};
 use super::capacity::Needs;
 use super::pairs::MOST_IN_A_GRAPH;
-use super::{Benchmark, check_graph, warm_up};
+use super::{Benchmark, Calls, check_graph, warm_up};
 use crate::Result;
 use crate::output::{PathName, Table};
 
@@ -53,15 +53,6 @@ pub struct Jacobi {
     /// The iterations in one graph, an even number
     #[arg(long, requires = "graph", value_parser = parse_per_graph, default_value_t = 50)]
     per_graph: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Calls {
-    /// One exchange
-    Exchange,
-    /// Persistent requests, with start_all and wait_all
-    Persistent,
 }
 
 fn parse_per_graph(text: &str) -> std::result::Result<u32, String> {
@@ -152,7 +143,7 @@ impl Jacobi {
         let grid = Grid::new(self.size, comm.size())?;
         let mut solver = Solver::new(comm, backend, grid.block(comm.rank()))?;
         if self.calls() == Calls::Persistent {
-            solver.make_persistent()?;
+            solver.plan()?;
         }
         let replay = match backend.stream() {
             Stream::Cuda(stream) if self.graph => {
@@ -250,7 +241,7 @@ impl Display for Solution {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (size, grid) = (grid::show(self.size), grid::show(self.grid));
         let order = if self.host_sync { "host" } else { "stream" };
-        let calls = if self.calls == Calls::Persistent { "persistent requests" } else { "exchange" };
+        let calls = self.calls;
         write!(f, "  {size} cells on {grid} ranks, {} iterations, {order}-ordered {calls}", self.iterations)?;
         self.per_graph.map_or(Ok(()), |iterations| write!(f, ", in graphs of {iterations}"))?;
         writeln!(f)?;

@@ -1,6 +1,6 @@
 //! The solver: a halo exchange and a sweep in each iteration, both queued on one stream.
 
-use streamwire::{Buffer, Comm, List, Memory, Path, Persistent, Receipt, Stream};
+use streamwire::{Border, Buffer, Comm, Halo, List, Memory, Path, Persistent, Receipt, Stream};
 
 use super::grid::{Block, FACES};
 use crate::Result;
@@ -29,17 +29,12 @@ pub struct Arrays {
 /// A face's part of a buffer, the rank beyond it, and a tag. `None` is the null peer, with which nothing moves.
 type Message = (Buffer<f64>, Option<usize>, u32);
 
-/// The messages as persistent requests. Iterations take turns with two sets and two arrays to receive into, so that a
-/// receive starts an iteration ahead and its sender can write straight to it.
-struct Requests {
+/// The messages as halo plans. Iterations take turns with two plans and two arrays to receive into, so that a receive
+/// starts an iteration ahead and its sender can write straight to it.
+struct Plans {
     /// This iteration's first.
-    sets: [Set; 2],
+    halos: [Halo; 2],
     other_incoming: Buffer<f64>,
-}
-
-struct Set {
-    sends: Vec<Persistent>,
-    recvs: Vec<Persistent>,
 }
 
 pub struct Solver<'a, B> {
@@ -49,7 +44,7 @@ pub struct Solver<'a, B> {
     arrays: Arrays,
     sends: Vec<Message>,
     recvs: Vec<Message>,
-    requests: Option<Requests>,
+    plans: Option<Plans>,
     /// Of the last exchange that was queued.
     receipts: Option<List<Receipt>>,
 }
@@ -70,24 +65,21 @@ impl<'a, B: Backend> Solver<'a, B> {
             sends.push((arrays.outgoing.slice(range.clone())?, peer, face));
             recvs.push((arrays.incoming.slice(range)?, peer, face ^ 1));
         }
-        Ok(Self { comm, backend, block, arrays, sends, recvs, requests: None, receipts: None })
+        Ok(Self { comm, backend, block, arrays, sends, recvs, plans: None, receipts: None })
     }
 
     /// Sets the messages up once, for all steps from now on.
-    pub fn make_persistent(&mut self) -> Result<()> {
-        let (comm, other_incoming) = (self.comm, self.comm.alloc(self.arrays.incoming.len(), B::MEMORY)?);
-        let set = |incoming: &Buffer<f64>| -> streamwire::Result<_> {
-            let sends = borrow(&self.sends).map(|(buffer, peer, tag)| comm.send_init(buffer, peer, tag));
-            let faces = self.block.faces().into_iter().zip(&self.recvs);
-            let recvs =
-                faces.map(|(range, &(_, peer, tag))| comm.recv_init(&incoming.slice(range)?, peer, tag));
-            Ok(Set {
-                sends: sends.collect::<streamwire::Result<_>>()?,
-                recvs: recvs.collect::<streamwire::Result<_>>()?,
-            })
+    pub fn plan(&mut self) -> Result<()> {
+        let other_incoming = self.comm.alloc(self.arrays.incoming.len(), B::MEMORY)?;
+        let plan = |incoming: &Buffer<f64>| {
+            let border = |((data, peer, face), range): (&Message, _)| {
+                Ok(Border::new(*peer).send(data, *face).recv(&incoming.slice(range)?, face ^ 1))
+            };
+            let borders = self.sends.iter().zip(self.block.faces()).map(border);
+            self.comm.halo_of(borders.collect::<streamwire::Result<Vec<_>>>()?)
         };
-        self.requests =
-            Some(Requests { sets: [set(&self.arrays.incoming)?, set(&other_incoming)?], other_incoming });
+        self.plans =
+            Some(Plans { halos: [plan(&self.arrays.incoming)?, plan(&other_incoming)?], other_incoming });
         Ok(())
     }
 
@@ -107,11 +99,11 @@ impl<'a, B: Backend> Solver<'a, B> {
     pub fn steps(&mut self, count: u32) -> Result<()> {
         let on = self.comm.on(self.backend.stream());
         for step in 0..count {
-            if let Some(Requests { sets: [now, next], .. }) = &self.requests {
+            if let Some(Plans { halos: [now, next], .. }) = &self.plans {
                 let (late, early) =
-                    (now.recvs.iter().filter(|_| step == 0), next.recvs.iter().filter(|_| step + 1 < count));
-                on.start_all(now.sends.iter().chain(late).chain(early))?;
-                on.wait_all(now.sends.iter().chain(&now.recvs))?;
+                    (now.recvs().filter(|_| step == 0), next.recvs().filter(|_| step + 1 < count));
+                on.start_all(now.sends().chain(late).chain(early))?;
+                on.wait_all(now)?;
             } else {
                 self.receipts = Some(on.exchange(borrow(&self.sends), borrow(&self.recvs))?);
             }
@@ -130,8 +122,8 @@ impl<'a, B: Backend> Solver<'a, B> {
     fn sweep(&mut self) -> Result<()> {
         self.backend.sweep(&self.block, &self.arrays)?;
         std::mem::swap(&mut self.arrays.field, &mut self.arrays.next);
-        if let Some(Requests { sets, other_incoming }) = &mut self.requests {
-            sets.reverse();
+        if let Some(Plans { halos, other_incoming }) = &mut self.plans {
+            halos.reverse();
             std::mem::swap(&mut self.arrays.incoming, other_incoming);
         }
         Ok(())
@@ -149,11 +141,11 @@ impl<'a, B: Backend> Solver<'a, B> {
 
     /// Each halo's sender, bytes and path in the last step. The host exchanges them once more, which changes no result.
     pub fn trace_halos(&self, through_the_host: bool) -> Result<Vec<(usize, usize, Path)>> {
-        let statuses: Vec<_> = match &self.requests {
+        let statuses: Vec<_> = match &self.plans {
             _ if through_the_host => {
                 self.comm.exchange(borrow(&self.sends), borrow(&self.recvs)).map(|all| all.to_vec())
             }
-            Some(Requests { sets: [_, last], .. }) => last.recvs.iter().map(Persistent::status).collect(),
+            Some(Plans { halos: [_, last], .. }) => last.recvs().map(Persistent::status).collect(),
             None => self.receipts.as_deref().unwrap_or_default().iter().map(Receipt::status).collect(),
         }?;
         Ok(statuses.iter().filter_map(|status| Some((status.source?, status.nbytes, status.path))).collect())

@@ -8,6 +8,7 @@ use streamwire::{Buffer, Op, Path, Persistent, show_size};
 
 use super::Shape;
 use crate::Result;
+use crate::bench::clock::now;
 use crate::bench::memory;
 use crate::bench::pairs::{DATA, Pair};
 use crate::bench::pattern::Pattern;
@@ -15,14 +16,6 @@ use crate::output::{PathName, Table};
 
 /// The tag of a receiver's answer to a round.
 const ARRIVAL: u32 = 1;
-
-/// `CLOCK_MONOTONIC`, whose readings, unlike an `Instant`, can be compared between processes.
-fn now() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a local. The call cannot fail for this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
 
 /// The leader of a pair sends, and keeps the times.
 pub(super) fn run(pair: Pair<'_>, shape: Shape, stagger: Duration, rounds: u32) -> Result<Option<Tail>> {
