@@ -394,3 +394,22 @@ fn a_network_that_cannot_start_says_why() {
         assert!(!output.status.success() && said.contains(cause), "{setting}: {said}");
     }
 }
+
+#[test]
+fn latency_measures_puts() {
+    let report = document("bench latency --calls put --sizes 0,100001 --rounds 5 --allocator alloc");
+    assert_eq!(
+        (&report["calls"], column(&report["results"], "path")),
+        (&json!("put"), json!(["direct", "direct"]))
+    );
+    assert!(all_positive(&report["results"], "hop_us"));
+}
+
+#[test]
+fn scatter_compares_a_put_with_a_copy() {
+    let report = document("bench scatter --blocks 3000 --block-size 100");
+    let [put, copy, ratio] = ["put_ms", "copy_ms", "ratio"].map(|key| report[key].as_f64().unwrap());
+    assert!(copy > 0.0 && (ratio * copy / put - 1.0).abs() < 1e-9);
+    assert_eq!((&report["blocks"], &report["block_size"]), (&json!(3000), &json!(100)));
+    assert!(!streamwire("bench scatter --block-size 0").status.success());
+}

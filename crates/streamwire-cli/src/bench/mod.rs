@@ -15,6 +15,7 @@ mod pairs;
 mod partitioned;
 mod pattern;
 mod report;
+mod scatter;
 mod warm_up;
 mod window;
 
@@ -43,6 +44,8 @@ pub enum Bench {
     Halo(Invocation<halo::Halo>),
     /// Time the strided faces of a cube, beside kernels that pack and unpack them
     Faces(Invocation<faces::Faces>),
+    /// Time one put of many scattered blocks, beside one plain copy
+    Scatter(Invocation<scatter::Scatter>),
     /// Time host partitions that are finished one by one, or a ping-pong of partitions inside kernels
     Partitioned(Invocation<partitioned::Partitioned>),
     /// Time a host task between two kernels, beside cuLaunchHostFunc
@@ -68,6 +71,7 @@ impl Bench {
             Self::Jacobi(it) => job::execute(&it.benchmark, &it.options),
             Self::Halo(it) => job::execute(&it.benchmark, &it.options),
             Self::Faces(it) => job::execute(&it.benchmark, &it.options),
+            Self::Scatter(it) => job::execute(&it.benchmark, &it.options),
             Self::Partitioned(it) => job::execute(&it.benchmark, &it.options),
             Self::HostTask(it) => job::execute(&it.benchmark, &it.options),
             Self::Allreduce(it) => job::execute(&it.benchmark, &it.options),

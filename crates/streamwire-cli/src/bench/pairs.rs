@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use streamwire::{Comm, Memory, Path, show_size};
+use streamwire::{Buffer, Comm, KEY_LEN, Memory, Path, Permission, Region, Remote, show_size};
 
 use super::capacity::Needs;
 use super::memory::Allocator;
@@ -55,6 +55,13 @@ pub struct Timing {
 impl<'a> Pair<'a> {
     pub fn of(comm: &'a Comm) -> Self {
         Self { comm, peer: comm.rank() ^ 1, leads: comm.rank().is_multiple_of(2) }
+    }
+
+    /// Registers a buffer with one signal, and attaches the peer's.
+    pub fn share(self, buffer: &Buffer<u8>) -> Result<(Region, Remote)> {
+        let (region, mut key) = (self.comm.register(buffer, Permission::Write, 1)?, [0; KEY_LEN]);
+        self.comm.exchange([(region.key(), self.peer, DATA)], [(&mut key, self.peer, DATA)])?;
+        Ok((region, self.comm.attach(&key)?))
     }
 
     /// Runs one batch to warm up, and then the timed ones on new data. `index` numbers the trials of a run.

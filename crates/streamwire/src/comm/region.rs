@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::Comm;
 use super::on_stream::OnStream;
+use super::{Comm, deadline_after};
 use crate::address::Source;
 use crate::buffer::Buffer;
 use crate::cuda::access::RegionHandle;
 use crate::endpoint::access::{Exposure, KEY_LEN, Permission, Wanted};
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, Result};
-use crate::group::{Numbering, Traffic};
+use crate::group::{Group, Numbering, Traffic};
 use crate::stream::Stream;
 
 /// A buffer that this rank has [registered](Comm::register), with its signals. Clones are the same region.
@@ -38,8 +38,45 @@ use crate::stream::Stream;
 /// Dropping the last clone [closes](Self::close) it in the background, and the buffer lives until that is done.
 #[derive(Clone)]
 pub struct Region {
-    comm: Comm,
+    side: Side,
     owner: Arc<Owner>,
+}
+
+/// What a region or a remote keeps of its communicator, which it does not hold open.
+#[derive(Clone)]
+pub(super) struct Side {
+    pub endpoint: Arc<Endpoint>,
+    pub group: Option<Arc<Group>>,
+    pub context: u32,
+    pub timeout: Option<Duration>,
+}
+
+impl Side {
+    pub fn of(comm: &Comm) -> Self {
+        let (endpoint, context) = (Arc::clone(comm.endpoint()), Traffic::Access.beside(comm.context));
+        Self { endpoint, group: comm.group.clone(), context, timeout: comm.timeout }
+    }
+
+    /// A thread's call.
+    pub fn call(&self, name: &'static str) -> Call<'static> {
+        Call {
+            name,
+            stream: None,
+            blocking: true,
+            deadline: deadline_after(self.timeout),
+            context: self.context,
+        }
+    }
+
+    /// A stream's call, which has the timeout of its own communicator.
+    pub fn call_on<'a>(&self, name: &'static str, on: OnStream<'a>) -> Result<Call<'a>> {
+        if !Arc::ptr_eq(&self.endpoint, on.comm.endpoint()) {
+            return Err(Error::invalid(format_args!(
+                "{name}: the region was registered or attached by another job or rank"
+            )));
+        }
+        Ok(Call { context: self.context, ..on.comm.call(name, Some(on.stream), true) })
+    }
 }
 
 struct Owner(Arc<Endpoint>, Arc<Exposure>);
@@ -73,30 +110,12 @@ impl Comm {
         terms: (Permission, usize),
     ) -> Result<Region> {
         self.check_open("register")?;
-        let call = self.access_call("register", stream, false);
+        let side = Side::of(self);
+        let call = Call { stream, ..side.call("register") };
         let exposure = (buffer.require_contiguous("registered"))
             .and_then(|()| Exposure::new(self.endpoint(), &call, &self.group, &buffer.view(), terms))
-            .map_err(|error| error.in_call("register"))?;
-        Ok(Region { comm: self.clone(), owner: Arc::new(Owner(Arc::clone(self.endpoint()), exposure)) })
-    }
-
-    pub(super) fn access_call<'a>(
-        &self,
-        name: &'static str,
-        stream: Option<Stream<'a>>,
-        blocking: bool,
-    ) -> Call<'a> {
-        Call { context: Traffic::Access.beside(self.context), ..self.call(name, stream, blocking) }
-    }
-
-    /// Fails for a region or a remote of another job or rank.
-    pub(super) fn check_same_rank(&self, call: &str, other: &Self) -> Result<()> {
-        let foreign = || {
-            Error::invalid(format_args!(
-                "{call}: the region was registered or attached by another job or rank"
-            ))
-        };
-        Arc::ptr_eq(self.endpoint(), other.endpoint()).then_some(()).ok_or_else(foreign)
+            .map_err(|error| error.in_call(call.name))?;
+        Ok(Region { side, owner: Arc::new(Owner(Arc::clone(self.endpoint()), exposure)) })
     }
 }
 
@@ -130,23 +149,22 @@ impl Region {
     /// The same region, with another limit on the time of its own methods than its communicator's. `None` is no limit.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self { comm: self.comm.with_timeout(timeout), owner: Arc::clone(&self.owner) }
+        Self { side: Side { timeout: timeout.into(), ..self.side.clone() }, owner: Arc::clone(&self.owner) }
     }
 
     /// `None` for the null peer, from which everything has come.
     fn job_rank(&self, peer: Source) -> Result<Option<Option<u32>>> {
-        self.comm.check_open(WAIT)?;
         Ok(match peer {
-            Source::Rank(rank) => Some(Some(self.comm.job_rank(WAIT, rank)?)),
+            Source::Rank(rank) => Some(Some(self.side.endpoint.job_rank(&self.side.group, WAIT, rank)?)),
             Source::Any => Some(None),
             Source::Null => None,
         })
     }
 
     fn look(&self, signals: &[usize], take: u32, peer: Source, blocking: bool) -> Result<Option<usize>> {
-        let (call, peer) = (self.comm.access_call(WAIT, None, blocking), self.job_rank(peer)?);
+        let (call, peer) = (Call { blocking, ..self.side.call(WAIT) }, self.job_rank(peer)?);
         self.exposure().wait_any(
-            self.comm.endpoint(),
+            &self.side.endpoint,
             &call,
             signals,
             peer.map_or(0, |_| take),
@@ -180,8 +198,8 @@ impl Region {
     ///
     /// Kernels that use it have to finish before the region is dropped. Until then, the library frees no GPU memory.
     pub fn device_handle(&self) -> Result<RegionHandle> {
-        let call = self.comm.access_call("device_handle", None, true);
-        self.exposure().device_handle(self.comm.endpoint(), &call).map_err(|error| error.in_call(call.name))
+        let call = self.side.call("device_handle");
+        self.exposure().device_handle(&self.side.endpoint, &call).map_err(|error| error.in_call(call.name))
     }
 
     /// Revokes the key, and blocks until no other rank can touch the memory. The waits that this rank has queued
@@ -189,10 +207,10 @@ impl Region {
     ///
     /// After an error the memory may still be accessed, and the region goes on closing in the background.
     pub fn close(&self) -> Result<()> {
-        let call = self.comm.access_call("close", None, true);
-        let closed = self.exposure().close(self.comm.endpoint(), &call);
-        self.comm.endpoint().tidy();
-        closed.map_err(|error| self.comm.group.error(error).in_call(call.name))
+        let call = self.side.call("close");
+        let closed = self.exposure().close(&self.side.endpoint, &call);
+        self.side.endpoint.tidy();
+        closed.map_err(|error| self.side.group.error(error).in_call(call.name))
     }
 }
 
@@ -225,10 +243,8 @@ impl OnStream<'_> {
         take: u32,
         peer: impl Into<Source>,
     ) -> Result<()> {
-        self.comm.check_same_rank(WAIT, &region.comm)?;
-        let (call, peer) =
-            (self.comm.access_call(WAIT, Some(self.stream), true), region.job_rank(peer.into())?);
+        let (call, peer) = (region.side.call_on(WAIT, self)?, region.job_rank(peer.into())?);
         let wanted = Wanted { signal, take: peer.map_or(0, |_| take), peer: peer.flatten() };
-        region.exposure().queue_wait(self.comm.endpoint(), &call, wanted)
+        region.exposure().queue_wait(&region.side.endpoint, &call, wanted)
     }
 }

@@ -8,6 +8,7 @@ use streamwire_proto::route::Path;
 
 use super::Comm;
 use super::on_stream::OnStream;
+use super::region::Side;
 use crate::buffer::Memory;
 use crate::buffer::argument::{RecvBuf, SendBuf};
 use crate::buffer::layout::Layout;
@@ -15,7 +16,6 @@ use crate::cuda::access::RemoteHandle;
 use crate::endpoint::Endpoint;
 use crate::endpoint::access::{Access, Attachment, Far, Permission};
 use crate::error::Result;
-use crate::stream::Stream;
 
 /// Where in a region a put or a get goes: an offset in bytes, or a reference to a [`Layout`] of the same length as the
 /// buffer.
@@ -50,7 +50,7 @@ impl From<(usize, &Layout)> for At {
 /// the region's waits fail. Dropping the last clone detaches it, once what is queued has finished and its graphs are gone.
 #[derive(Clone)]
 pub struct Remote {
-    comm: Comm,
+    side: Side,
     holder: Arc<Holder>,
 }
 
@@ -66,20 +66,9 @@ impl Comm {
     /// Gets access to a region by its key, and maps it if that is possible. The owner's program takes no part.
     pub fn attach(&self, key: &[u8]) -> Result<Remote> {
         self.check_open("attach")?;
-        let attachment =
-            Attachment::new(self.endpoint(), &self.access_call("attach", None, true), &self.group, key)?;
-        Ok(Remote { comm: self.clone(), holder: Arc::new(Holder(Arc::clone(self.endpoint()), attachment)) })
-    }
-
-    fn access<'a>(
-        &self,
-        name: &'static str,
-        stream: Option<Stream<'a>>,
-        remote: &Remote,
-        access: Access<'a>,
-    ) -> Result<()> {
-        self.check_same_rank(name, &remote.comm)?;
-        remote.holder.1.access(self.endpoint(), &self.access_call(name, stream, true), access)
+        let side = Side::of(self);
+        let attachment = Attachment::new(self.endpoint(), &side.call("attach"), &self.group, key)?;
+        Ok(Remote { side, holder: Arc::new(Holder(Arc::clone(self.endpoint()), attachment)) })
     }
 }
 
@@ -92,6 +81,14 @@ fn getting<'a>(into: impl Into<RecvBuf<'a>>, at: impl Into<At>) -> Access<'a> {
 }
 
 impl Remote {
+    fn access(&self, name: &'static str, access: Access<'_>) -> Result<()> {
+        self.holder.1.access(&self.side.endpoint, &self.side.call(name), access)
+    }
+
+    fn queue<'a>(&self, name: &'static str, on: OnStream<'a>, access: Access<'a>) -> Result<()> {
+        self.holder.1.access(&self.side.endpoint, &self.side.call_on(name, on)?, access)
+    }
+
     /// The rank that has registered it.
     pub fn owner(&self) -> usize {
         self.holder.1.owner()
@@ -126,13 +123,13 @@ impl Remote {
     /// limit.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self { comm: self.comm.with_timeout(timeout), holder: Arc::clone(&self.holder) }
+        Self { side: Side { timeout: timeout.into(), ..self.side.clone() }, holder: Arc::clone(&self.holder) }
     }
 
     /// Copies into the region, and returns when `data` may be used again. The bytes are known to be there after a
     /// [flush](Self::flush), and to the owner after a signal.
     pub fn put<'a>(&self, data: impl Into<SendBuf<'a>>, at: impl Into<At>) -> Result<()> {
-        self.comm.access("put", None, self, putting(data, at, None))
+        self.access("put", putting(data, at, None))
     }
 
     /// A [put](Self::put) and then a [signal](Self::signal), as one operation.
@@ -142,29 +139,29 @@ impl Remote {
         at: impl Into<At>,
         signal: usize,
     ) -> Result<()> {
-        self.comm.access("put", None, self, putting(data, at, Some(signal)))
+        self.access("put", putting(data, at, Some(signal)))
     }
 
     /// Copies from the region, and returns when the bytes are here.
     pub fn get<'a>(&self, into: impl Into<RecvBuf<'a>>, at: impl Into<At>) -> Result<()> {
-        self.comm.access("get", None, self, getting(into, at))
+        self.access("get", getting(into, at))
     }
 
     /// Adds one to a signal of the region.
     pub fn signal(&self, signal: usize) -> Result<()> {
-        self.comm.access("signal", None, self, Access { signal: Some(signal), ..Access::default() })
+        self.access("signal", Access { signal: Some(signal), ..Access::default() })
     }
 
     /// Blocks until all puts and signals that have been called so far have taken effect, those on streams too.
     pub fn flush(&self) -> Result<()> {
-        self.comm.access("flush", None, self, Access { flushes: true, ..Access::default() })
+        self.access("flush", Access { flushes: true, ..Access::default() })
     }
 
     /// What a kernel needs to put, get and signal, if the region is device memory that this rank has mapped.
     ///
     /// Kernels that use it have to finish before the attachment is dropped.
     pub fn device_handle(&self) -> Result<RemoteHandle> {
-        self.holder.1.device_handle(self.comm.endpoint()).map_err(|error| error.in_call("device_handle"))
+        self.holder.1.device_handle(&self.side.endpoint).map_err(|error| error.in_call("device_handle"))
     }
 }
 
@@ -184,7 +181,7 @@ impl<'a> OnStream<'a> {
     where
         'a: 'b,
     {
-        self.comm.access("put", Some(self.stream), remote, putting(data, at, None))
+        remote.queue("put", self, putting(data, at, None))
     }
 
     /// Queues a put and then a signal. Between GPUs that is one kernel.
@@ -198,7 +195,7 @@ impl<'a> OnStream<'a> {
     where
         'a: 'b,
     {
-        self.comm.access("put", Some(self.stream), remote, putting(data, at, Some(signal)))
+        remote.queue("put", self, putting(data, at, Some(signal)))
     }
 
     /// Queues a get. Work that is queued after it sees the bytes.
@@ -206,21 +203,16 @@ impl<'a> OnStream<'a> {
     where
         'a: 'b,
     {
-        self.comm.access("get", Some(self.stream), remote, getting(into, at))
+        remote.queue("get", self, getting(into, at))
     }
 
     /// Adds one to a signal when the stream gets here.
     pub fn signal(self, remote: &Remote, signal: usize) -> Result<()> {
-        self.comm.access(
-            "signal",
-            Some(self.stream),
-            remote,
-            Access { signal: Some(signal), ..Access::default() },
-        )
+        remote.queue("signal", self, Access { signal: Some(signal), ..Access::default() })
     }
 
     /// Makes the stream wait until its earlier puts and signals have taken effect.
     pub fn flush(self, remote: &Remote) -> Result<()> {
-        self.comm.access("flush", Some(self.stream), remote, Access { flushes: true, ..Access::default() })
+        remote.queue("flush", self, Access { flushes: true, ..Access::default() })
     }
 }

@@ -60,6 +60,7 @@ impl Latency {
     fn requests(&self, memory: Memory, bytes: usize) -> u32 {
         match self.calls {
             Calls::Persistent => 1,
+            Calls::Put => 0,
             _ if self.graph => self.rounds(memory, bytes),
             _ => 0,
         }
@@ -160,6 +161,7 @@ impl Display for Hops {
             Calls::Plain => "send and recv",
             Calls::Exchange => "one exchange a round",
             Calls::Persistent => "persistent requests",
+            Calls::Put => "put with a signal",
         };
         match self.replays {
             Some(replays) => writeln!(f, "  {calls}, in a graph; launches in a batch: {replays}"),

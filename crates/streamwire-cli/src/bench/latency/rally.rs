@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use clap::ValueEnum;
 use serde::Serialize;
-use streamwire::{Buffer, Graph, List, Path, Persistent, Receipt, start_all, wait_all};
+use streamwire::{Buffer, Graph, List, Path, Persistent, Receipt, Region, Remote, start_all, wait_all};
 
 use crate::Result;
 use crate::bench::kernels::Touch;
@@ -21,6 +21,8 @@ pub enum Calls {
     Exchange,
     /// The same two as persistent requests, with start_all and wait_all
     Persistent,
+    /// A put with a signal, and a wait for the signal
+    Put,
 }
 
 /// What a rank does at once. A receive that goes with a send is of the answer to it.
@@ -80,6 +82,7 @@ enum Messages {
     Plain,
     Exchange,
     Persistent { send: Persistent, recv: Persistent },
+    Put { region: Region, remote: Remote },
 }
 
 /// What the calls of a turn return.
@@ -133,6 +136,11 @@ impl<'a> OnBuffers<'a> {
                 send: pair.comm.send_init(&outgoing, pair.peer, DATA)?,
                 recv: pair.comm.recv_init(&incoming, pair.peer, DATA)?,
             },
+            Calls::Put => {
+                // SAFETY: the benchmark checks the buffer only after barriers that follow the last put.
+                let (region, remote) = pair.share(&unsafe { incoming.alias() })?;
+                Messages::Put { region, remote }
+            }
         };
         Ok(Self { pair, rounds, outgoing, incoming, messages, gpu, captured: None })
     }
@@ -170,6 +178,10 @@ impl<'a> OnBuffers<'a> {
                     on.start_all(requests())?;
                     on.wait_all(requests()).map(|()| Receipts::None)
                 }
+                Messages::Put { region, remote } => {
+                    sends.then(|| on.put_signal(remote, outgoing, 0, 0)).transpose()?;
+                    receives.then(|| on.wait_signal(region, 0, 1, peer)).transpose().map(|_| Receipts::None)
+                }
             }
         })
     }
@@ -191,6 +203,10 @@ impl<'a> OnBuffers<'a> {
                 start_all(requests())?;
                 wait_all(requests()).map(|()| None)
             }
+            Messages::Put { region, remote } => {
+                sends.then(|| remote.put_signal(outgoing, 0, 0)).transpose()?;
+                receives.then(|| region.wait(0, 1, peer)).transpose().map(|_| None)
+            }
         })?;
         Ok(status.map(|status| status.path))
     }
@@ -199,6 +215,7 @@ impl<'a> OnBuffers<'a> {
     fn path(&self, told: Option<Path>) -> Result<Path> {
         Ok(match &self.messages {
             Messages::Persistent { recv, .. } => recv.status()?.path,
+            Messages::Put { remote, .. } => remote.path(),
             _ => told.unwrap_or(Path::Null),
         })
     }

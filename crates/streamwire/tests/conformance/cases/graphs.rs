@@ -56,7 +56,7 @@ pub fn replay(rank: &Rank, replays: usize, launch: impl Fn() -> Outcome) -> Outc
 }
 
 /// Captures as a program that knows nothing of [`Graph`] does, in the strictest mode that its ranks allow.
-fn foreign(rank: &Rank, body: impl FnOnce() -> Outcome) -> Outcome<CudaGraph> {
+pub fn foreign(rank: &Rank, body: impl FnOnce() -> Outcome) -> Outcome<CudaGraph> {
     use sys::CUstreamCaptureMode::{CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
     let stream = &rank.gpu().stream;
     stream.begin_capture(if rank.setup.threads() {

@@ -24,6 +24,9 @@ mod partitions;
 mod persistent;
 mod programs;
 mod recovery;
+mod region_failures;
+mod region_graphs;
+mod regions;
 mod requests;
 mod resources;
 
@@ -45,6 +48,8 @@ pub fn all() -> Vec<Case> {
         graphs::cases,
         layouts::cases,
         halos::cases,
+        regions::cases,
+        region_graphs::cases,
         buffers::cases,
         device_memory::cases,
         kernels::cases,
@@ -56,6 +61,7 @@ pub fn all() -> Vec<Case> {
         interrupts::cases,
         pair_failures::cases,
         pair_matching::cases,
+        region_failures::cases,
         network::cases,
     ];
     topics.into_iter().flat_map(|cases| cases()).collect()

@@ -10,7 +10,7 @@ use crate::kit::*;
 
 pub fn cases() -> Vec<Case> {
     let cheap = |setup: &Setup| !setup.gpu() || setup.threads();
-    let cases = [
+    vec![
         case!(a_wrong_access_touches_nothing).data_path(),
         case!(a_key_allows_only_what_it_was_made_for),
         case!(a_damaged_or_revoked_key_is_refused),
@@ -27,8 +27,7 @@ pub fn cases() -> Vec<Case> {
             .gpu()
             .needs(|setup| !setup.is_local() && !setup.threads())
             .configure(|config| config.copier_timeout = Some(Duration::from_millis(300))),
-    ];
-    cases.map(Case::with_spare_queues).into()
+    ]
 }
 
 fn a_wrong_access_touches_nothing(rank: &Rank) -> Outcome {
@@ -38,14 +37,26 @@ fn a_wrong_access_touches_nothing(rank: &Rank) -> Outcome {
     let twice = Layout::indexed::<u8>(&[0, 4], 5)?;
     for calls in rank.orders().iter().map(|&order| rank.ordered(order)) {
         for offset in [91, 101, usize::MAX - 5, usize::MAX] {
-            assert_fails(calls.put(&remote, &filled, offset, Some(0)), &[Invalid], "out of bounds: the region has 100");
+            assert_fails(
+                calls.put(&remote, &filled, offset, Some(0)),
+                &[Invalid],
+                "out of bounds: the region has 100",
+            );
             assert_fails(calls.get(&remote, &data, offset), &[Invalid], "out of bounds");
         }
-        assert_fails(calls.put(&remote, &filled, &Layout::indexed::<u8>(&[0, 96], 5)?, None), &[Invalid], "out of bounds");
+        assert_fails(
+            calls.put(&remote, &filled, &Layout::indexed::<u8>(&[0, 96], 5)?, None),
+            &[Invalid],
+            "out of bounds",
+        );
         assert_fails(calls.put(&remote, &filled, (usize::MAX, &twice), None), &[Invalid], "out of bounds");
         assert_fails(calls.put(&remote, &filled, &twice, None), &[Invalid], "overlaps itself");
         assert_fails(calls.get(&remote, &data.select(&twice)?, 0), &[Invalid], "overlaps itself");
-        assert_fails(calls.put(&remote, &filled, &Layout::indexed::<u8>(&[0], 9)?, None), &[Invalid], "layout 9");
+        assert_fails(
+            calls.put(&remote, &filled, &Layout::indexed::<u8>(&[0], 9)?, None),
+            &[Invalid],
+            "layout 9",
+        );
         assert_fails(calls.get(&remote, &data.read_only(), 0), &[Invalid], "read-only");
         assert_fails(calls.put(&remote, &filled, 0, Some(2)), &[Invalid], "no signal 2: the region has 2");
         assert_fails(calls.signal(&remote, usize::MAX), &[Invalid], "no signal");
@@ -63,8 +74,12 @@ fn a_wrong_access_touches_nothing(rank: &Rank) -> Outcome {
 fn a_key_allows_only_what_it_was_made_for(rank: &Rank) -> Outcome {
     let memory = rank.filled(rank.usual_end().kind, INLINE, 1)?;
     assert_fails(rank.register(&memory.read_only(), Permission::Write, 0), &[Invalid], "read-only");
-    let regions = [rank.register(&memory.read_only(), Permission::Read, 0)?, rank.register(&memory, Permission::Write, 0)?];
-    let [reader, writer] = [0, 1].map(|index| rank.share_key(1, Some(&regions[index])).and_then(|key| Ok(rank.attach(&key)?)));
+    let regions = [
+        rank.register(&memory.read_only(), Permission::Read, 0)?,
+        rank.register(&memory, Permission::Write, 0)?,
+    ];
+    let [reader, writer] =
+        [0, 1].map(|index| rank.share_key(1, Some(&regions[index])).and_then(|key| Ok(rank.attach(&key)?)));
     let (reader, writer, mut bytes) = (reader?, writer?, [0u8; INLINE]);
     assert_eq!([reader.permission(), writer.permission()], [Permission::Read, Permission::Write]);
     assert_fails(reader.put(&bytes, 0), &[Invalid], "no permission to write");
@@ -85,7 +100,9 @@ fn a_damaged_or_revoked_key_is_refused(rank: &Rank) -> Outcome {
         damaged[bit / 8] ^= 1 << (bit % 8);
         assert_fails(rank.attach(&damaged), &[Invalid], "attach: the key is damaged");
     }
-    [&[][..], &key[1..], &[&key[..], &[0]].concat()].iter().for_each(|key| drop(assert_fails(rank.attach(key), &[Invalid], "damaged")));
+    [&[][..], &key[1..], &[&key[..], &[0]].concat()]
+        .iter()
+        .for_each(|key| drop(assert_fails(rank.attach(key), &[Invalid], "damaged")));
 
     // Whoever guesses a key can get its checksum right, but not its secret.
     let mut guess = key;
@@ -124,7 +141,11 @@ fn a_host_region_is_not_lent_as_a_slice(rank: &Rank) -> Outcome {
 }
 
 fn device_memory_that_cannot_be_shared_is_refused(rank: &Rank) -> Outcome {
-    let error = assert_fails(rank.register(&rank.blank(Kind::Pool, LONG)?, Permission::Read, 0), &[Invalid], "cudaMallocAsync");
+    let error = assert_fails(
+        rank.register(&rank.blank(Kind::Pool, LONG)?, Permission::Read, 0),
+        &[Invalid],
+        "cudaMallocAsync",
+    );
     assert!(error.to_string().contains("use alloc"), "{error}");
     Ok(())
 }
@@ -135,7 +156,8 @@ fn a_wait_that_times_out_takes_nothing(rank: &Rank) -> Outcome {
         rank.trying(order);
         let calls = rank.ordered(order);
         calls.signal(&remote, 0)?;
-        let waited = rank.ordered(order).within(BRIEF).wait(&region, 0, 2, rank.peer()).and(rank.drain(order));
+        let waited =
+            rank.ordered(order).within(BRIEF).wait(&region, 0, 2, rank.peer()).and(rank.drain(order));
         assert_eq!(assert_fails(waited, &[Timeout], "wait for a signal from rank").peer(), Some(rank.peer()));
         rank.side.meet()?;
         calls.signal(&remote, 0)?;
@@ -195,10 +217,18 @@ fn a_signal_behind_a_failure_fails_its_wait(rank: &Rank) -> Outcome {
         rank.side.meet()?;
         if let Some(remote) = remote {
             rank.with_timeout(BRIEF).on(rank.usual_stream()).recv(&memory, 0, 0)?;
-            assert_fails(rank.ordered(order).put(&remote, &memory, 0, Some(0)).and(rank.drain(order)), &[Timeout], "recv from rank 0");
+            assert_fails(
+                rank.ordered(order).put(&remote, &memory, 0, Some(0)).and(rank.drain(order)),
+                &[Timeout],
+                "recv from rank 0",
+            );
             assert_fails(remote.signal(0), &[Aborted], "behind a failure");
         } else if let Some(region) = &region {
-            assert_fails(rank.ordered(waiter).wait(region, 0, 1, ANY).and(rank.drain(waiter)), &[Aborted], "rank 1 gave its attachment up");
+            assert_fails(
+                rank.ordered(waiter).wait(region, 0, 1, ANY).and(rank.drain(waiter)),
+                &[Aborted],
+                "rank 1 gave its attachment up",
+            );
             assert_eq!(region.test_any(&[0], 1, ANY)?, None);
         }
         rank.side.meet()?;
@@ -212,7 +242,11 @@ fn a_failed_wait_fails_the_send_behind_it(rank: &Rank) -> Outcome {
     let (region, _remote) = rank.swap_regions(&memory, 1)?;
     if rank.leads() {
         rank.ordered(end.order).within(BRIEF).wait(&region, 0, 1, 1)?;
-        assert_fails(rank.at(end).send(&memory, 1, 0).and_then(|send| send.finish()), &[Timeout], "was not given in time");
+        assert_fails(
+            rank.at(end).send(&memory, 1, 0).and_then(|send| send.finish()),
+            &[Timeout],
+            "was not given in time",
+        );
     } else {
         assert_fails(rank.at(end).recv(&memory, 0, 0).and_then(|recv| recv.finish()), &[Aborted], "rank 0");
     }
@@ -224,7 +258,7 @@ fn a_close_ends_the_waits_for_its_signals(rank: &Rank) -> Outcome {
     let ((region, remote), calls) = (rank.swap_regions(&rank.blank(kind, 1)?, 1)?, rank.ordered(order));
     if rank.leads() {
         calls.signal(&remote, 0)?;
-        return Ok(rank.close()?);
+        return Ok(rank.comm.clone().close()?);
     }
     calls.wait(&region, 0, 1, 0)?;
     rank.drain(order)?;

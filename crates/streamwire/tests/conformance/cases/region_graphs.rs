@@ -20,7 +20,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_kernel_cannot_touch_a_closed_region).needs(links),
         case!(kernels_get_no_handle_for_what_they_cannot_reach),
     ];
-    cases.map(|case| case.gpu().with_spare_queues()).into()
+    cases.map(Case::gpu).into()
 }
 
 /// Each rank writes a new pattern, puts it, checks the peer's, and gets its own back to check that too.
@@ -29,7 +29,8 @@ fn a_graph_puts_gets_and_waits_at_each_replay(rank: &Rank) -> Outcome {
     for (len, is_foreign) in [(16, false), (16, true), (70_000, false), (70_000, true)] {
         rank.trying((len, is_foreign));
         let [memory, data, back] = [(); 3].map(|()| rank.blank(Kind::Raw, len));
-        let (memory, data, back, tallies) = (memory?, data?, back?, [rank.tally()?, rank.tally()?, rank.tally()?]);
+        let (memory, data, back, tallies) =
+            (memory?, data?, back?, [rank.tally()?, rank.tally()?, rank.tally()?]);
         let ((region, remote), replays) = (rank.swap_regions(&memory, 2)?, rank.rounds(100));
         let round = || {
             kernels.step(stream, &data, true, &tallies[0])?;
@@ -55,7 +56,9 @@ fn a_graph_puts_gets_and_waits_at_each_replay(rank: &Rank) -> Outcome {
             rank.drain(Order::Cuda)?;
             rank.side.meet()?;
         }
-        tallies.iter().try_for_each(|tally| tally.to_vec().map(|tally| assert_eq!(tally[..2], [replays as u32, 0])))?;
+        tallies
+            .iter()
+            .try_for_each(|tally| tally.to_vec().map(|tally| assert_eq!(tally[..2], [replays as u32, 0])))?;
         rank.side.meet()?;
     }
     Ok(())
@@ -77,7 +80,8 @@ fn a_wait_in_a_graph_ends_with_its_timeout(rank: &Rank) -> Outcome {
 }
 
 fn a_graph_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
-    let (stream, memory, data) = (&rank.gpu().stream, rank.blank(Kind::Raw, LONG)?, rank.filled(Kind::Raw, LONG, 0)?);
+    let (stream, memory, data) =
+        (&rank.gpu().stream, rank.blank(Kind::Raw, LONG)?, rank.filled(Kind::Raw, LONG, 0)?);
     let (region, remote) = rank.swap_regions(&memory, 1)?;
     let put = || Outcome::Ok(rank.ordered(Order::Cuda).put(&remote, &data, 0, Some(0))?);
     let (ours, theirs) = (Graph::capture(stream, put)?, foreign(rank, put)?);
@@ -101,7 +105,7 @@ fn a_graph_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
     assert_blank(&memory)
 }
 
-/// What `access` of the suite's kernels does, in each thread, warp or block.
+/// What `use_region` of the suite's kernels does, in each thread, warp or block.
 struct Plan {
     width: u32,
     groups: u32,
@@ -113,14 +117,36 @@ struct Plan {
 }
 
 /// Returns the wrong bytes, the calls that have failed, and those that were invalid.
-fn run(rank: &Rank, (region, remote): &(Region, Remote), [data, memory]: [&Buffer<u8>; 2], plan: &Plan) -> Outcome<Vec<u32>> {
+fn run(
+    rank: &Rank,
+    (region, remote): &(Region, Remote),
+    [data, memory]: [&Buffer<u8>; 2],
+    plan: &Plan,
+) -> Outcome<Vec<u32>> {
     let (Gpu { stream, kernels, .. }, tally) = (rank.gpu(), rank.tally()?);
-    let (remote, region) = (remote.device_handle()?, if plan.waits { region.device_handle()? } else { bytemuck::Zeroable::zeroed() });
+    let (remote, region) = (
+        remote.device_handle()?,
+        if plan.waits { region.device_handle()? } else { bytemuck::Zeroable::zeroed() },
+    );
     let threads = plan.width * plan.groups;
-    let shape = LaunchConfig { grid_dim: (threads.div_ceil(256), 1, 1), block_dim: (threads.min(256), 1, 1), shared_mem_bytes: 0 };
+    let shape = LaunchConfig {
+        grid_dim: (threads.div_ceil(256), 1, 1),
+        block_dim: (threads.min(256), 1, 1),
+        shared_mem_bytes: 0,
+    };
     let (data, memory, counts) = (data.write_on(stream)?, memory.read_on(stream)?, tally.write_on(stream)?);
-    let (mut launch, acts) = (stream.launch_builder(&kernels.access), u32::from(plan.puts) | u32::from(plan.waits) << 1);
-    launch.arg(&remote).arg(&region).arg(&data).arg(&memory).arg(&plan.len).arg(&plan.offset).arg(&plan.width).arg(&acts).arg(&counts);
+    let (mut launch, acts) =
+        (stream.launch_builder(&kernels.use_region), u32::from(plan.puts) | u32::from(plan.waits) << 1);
+    launch
+        .arg(&remote)
+        .arg(&region)
+        .arg(&data)
+        .arg(&memory)
+        .arg(&plan.len)
+        .arg(&plan.offset)
+        .arg(&plan.width)
+        .arg(&acts)
+        .arg(&counts);
     rank.side.meet()?;
     // SAFETY: these are the kernel's parameters, and each group stays within its share and three counters.
     unsafe { launch.launch(shape) }?;
@@ -164,7 +190,8 @@ fn a_kernels_wait_for_a_signal_ends_with_its_timeout(rank: &Rank) -> Outcome {
     let memory = rank.blank(Kind::Raw, 64)?;
     let (region, remote) = rank.swap_regions(&memory, 1)?;
     let plan = Plan { puts: false, waits: rank.leads(), ..ONE_PUT };
-    let counts = run(rank, &(region.with_timeout(BRIEF * 4), remote), [&rank.blank(Kind::Raw, 64)?, &memory], &plan)?;
+    let counts =
+        run(rank, &(region.with_timeout(BRIEF * 4), remote), [&rank.blank(Kind::Raw, 64)?, &memory], &plan)?;
     assert_eq!(counts, [0, rank.leads().into(), 0]);
     if rank.leads() {
         assert_fails(rank.check(), &[Timeout], "wait in a kernel");
@@ -180,11 +207,22 @@ fn a_kernel_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
     region.close()?;
     rank.side.meet()?;
     let (none, pointers) = ([0u64; 8], [data.as_ptr() as u64, memory.as_ptr() as u64, tally.as_ptr() as u64]);
-    let mut launch = stream.launch_builder(&rank.gpu().kernels.access);
+    let mut launch = stream.launch_builder(&rank.gpu().kernels.use_region);
     let none: streamwire::RegionHandle = bytemuck::cast(none);
-    launch.arg(&handle).arg(&none).arg(&pointers[0]).arg(&pointers[1]).arg(&64u64).arg(&0u64).arg(&1u32).arg(&1u32).arg(&pointers[2]);
+    launch
+        .arg(&handle)
+        .arg(&none)
+        .arg(&pointers[0])
+        .arg(&pointers[1])
+        .arg(&64u64)
+        .arg(&0u64)
+        .arg(&1u32)
+        .arg(&1u32)
+        .arg(&pointers[2]);
     // SAFETY: these are the kernel's parameters, and its one thread stays within the buffers.
-    unsafe { launch.launch(LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 }) }?;
+    unsafe {
+        launch.launch(LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 })
+    }?;
     assert_fails(rank.drain(Order::Cuda), &[Closed], "revokes its key");
     rank.side.meet()?;
     assert_eq!(tally.to_vec()?, [0, 1, 0]);

@@ -5,7 +5,7 @@ use streamwire::{Layout, Permission};
 use crate::kit::*;
 
 pub fn cases() -> Vec<Case> {
-    let cases = [
+    vec![
         case!(puts_and_gets_move_bytes_in_every_order_and_memory).data_path(),
         case!(accesses_follow_random_layouts).data_path(),
         case!(long_accesses_go_in_pieces).data_path(),
@@ -20,10 +20,10 @@ pub fn cases() -> Vec<Case> {
         case!(a_region_of_no_bytes_has_signals),
         case!(a_split_numbers_the_owner_afresh).ranks(3).cpu(),
         case!(a_region_is_mapped_whatever_the_limit).gpu().configure(|config| config.mapping_limit = 0),
-        case!(a_no_sm_put_finishes_while_every_sm_is_held).gpu().needs(|setup| setup.no_sm() && !setup.takes_turns()),
-    ];
-    // The owner's copier must not queue up behind a parked stream.
-    cases.map(Case::with_spare_queues).into()
+        case!(a_no_sm_put_finishes_while_every_sm_is_held)
+            .gpu()
+            .needs(|setup| setup.no_sm() && !setup.takes_turns()),
+    ]
 }
 
 fn puts_and_gets_move_bytes_in_every_order_and_memory(rank: &Rank) -> Outcome {
@@ -31,12 +31,21 @@ fn puts_and_gets_move_bytes_in_every_order_and_memory(rank: &Rank) -> Outcome {
     for far in rank.region_kinds() {
         let memory = rank.blank(far, room)?;
         let (region, remote) = rank.swap_regions(&memory, 2)?;
-        assert_eq!((remote.owner(), remote.nbytes(), remote.signals(), remote.memory()), (rank.peer(), room, 2, memory.memory()));
+        assert_eq!(
+            (remote.owner(), remote.nbytes(), remote.signals(), remote.memory()),
+            (rank.peer(), room, 2, memory.memory())
+        );
         let is_mapped = rank.setup.is_local() && (far != Kind::Vec || rank.setup.single_copy);
-        assert_eq!(remote.path() == Path::Direct, is_mapped && !(far.on_device() && rank.setup.no_sm()), "{far:?}");
+        assert_eq!(
+            remote.path() == Path::Direct,
+            is_mapped && !(far.on_device() && rank.setup.no_sm()),
+            "{far:?}"
+        );
         for &near in rank.kinds() {
             let [data, back] = [rank.blank(near, LONG)?, rank.blank(near, LONG)?];
-            for (&order, (len, offset)) in rank.orders().iter().flat_map(|order| [(1, 39), (LONG, 16)].map(|cut| (order, cut))) {
+            for (&order, (len, offset)) in
+                rank.orders().iter().flat_map(|order| [(1, 39), (LONG, 16)].map(|cut| (order, cut)))
+            {
                 rank.trying((far, near, order, len));
                 let (calls, [data, back]) = (rank.ordered(order), [data.slice(..len)?, back.slice(..len)?]);
                 seed += 2;
@@ -67,12 +76,15 @@ fn accesses_follow_random_layouts(rank: &Rank) -> Outcome {
         let (len, puts, order) = (dice.spread_len(), round % 2 == 0, dice.pick(rank.orders()));
         let (near, far) = (dice.pick(rank.kinds()), dice.pick(&rank.region_kinds()));
         rank.trying((round, len, order, near, far));
-        let [source, destination] = [Spread::new(rank, &mut dice, len, true)?, Spread::new(rank, &mut dice, len, false)?];
+        let [source, destination] =
+            [Spread::new(rank, &mut dice, len, true)?, Spread::new(rank, &mut dice, len, false)?];
         let (message, is_source) = (source.message(round), rank.leads() == puts);
         let layout = if puts { &destination } else { &source }.layout.clone();
-        let laid = if is_source { source } else { destination }.place(rank, if rank.leads() { near } else { far })?;
+        let laid = if is_source { source } else { destination }
+            .place(rank, if rank.leads() { near } else { far })?;
         is_source.then(|| laid.fill(round)).transpose()?;
-        let region = (!rank.leads()).then(|| rank.register(&laid.whole, Permission::ReadWrite, 1)).transpose()?;
+        let region =
+            (!rank.leads()).then(|| rank.register(&laid.whole, Permission::ReadWrite, 1)).transpose()?;
         let key = rank.share_key(1, region.as_ref())?;
         if let Some(region) = region {
             region.wait(0, 1, 0)?;
@@ -81,7 +93,9 @@ fn accesses_follow_random_layouts(rank: &Rank) -> Outcome {
             let (remote, calls) = (rank.attach(&key)?, rank.ordered(order));
             match puts {
                 true => calls.put(&remote, &laid.selection, &layout, Some(0))?,
-                false => calls.get(&remote, &laid.selection, &layout).and_then(|()| calls.signal(&remote, 0))?,
+                false => {
+                    calls.get(&remote, &laid.selection, &layout).and_then(|()| calls.signal(&remote, 0))?
+                }
             }
             rank.drain(order)?;
         }
@@ -165,7 +179,9 @@ fn threads_and_streams_take_from_one_signal(rank: &Rank) -> Outcome {
     let (End { order, kind, .. }, each) = (rank.usual_end(), rank.rounds(100));
     let (region, remote) = rank.swap_regions(&rank.blank(kind, 1)?, 1)?;
     if rank.leads() {
-        (0..3 * each).try_for_each(|round| rank.ordered(if round % 3 == 0 { Order::Thread } else { order }).signal(&remote, 0))?;
+        (0..3 * each).try_for_each(|round| {
+            rank.ordered(if round % 3 == 0 { Order::Thread } else { order }).signal(&remote, 0)
+        })?;
     } else {
         std::thread::scope(|scope| {
             let other = scope.spawn(|| (0..each).try_for_each(|_| region.wait(0, 1, 0)));
@@ -180,7 +196,10 @@ fn threads_and_streams_take_from_one_signal(rank: &Rank) -> Outcome {
 
 fn wait_any_tells_which_signal_came(rank: &Rank) -> Outcome {
     let End { order, kind, .. } = rank.usual_end();
-    let region = rank.leads().then(|| rank.blank(kind, 1).and_then(|memory| Ok(rank.register(&memory, Permission::Read, 3)?))).transpose()?;
+    let region = rank
+        .leads()
+        .then(|| rank.blank(kind, 1).and_then(|memory| Ok(rank.register(&memory, Permission::Read, 3)?)))
+        .transpose()?;
     let remote = rank.attach(&rank.share_key(0, region.as_ref())?)?;
     for sender in [2, 1, 2] {
         (rank.rank() == sender).then(|| rank.ordered(order).signal(&remote, sender)).transpose()?;
@@ -194,9 +213,12 @@ fn wait_any_tells_which_signal_came(rank: &Rank) -> Outcome {
 }
 
 fn a_rank_accesses_its_own_region(rank: &Rank) -> Outcome {
-    for (&order, kind) in rank.orders().iter().flat_map(|order| rank.region_kinds().into_iter().map(move |kind| (order, kind))) {
+    for (&order, kind) in
+        rank.orders().iter().flat_map(|order| rank.region_kinds().into_iter().map(move |kind| (order, kind)))
+    {
         rank.trying((order, kind));
-        let (memory, data, calls) = (rank.blank(kind, LONG)?, rank.filled(kind, LONG, 5)?, rank.ordered(order));
+        let (memory, data, calls) =
+            (rank.blank(kind, LONG)?, rank.filled(kind, LONG, 5)?, rank.ordered(order));
         let region = rank.register(&memory, Permission::ReadWrite, 1)?;
         calls.put(&rank.attach(region.key())?, &data, 0, Some(0))?;
         calls.wait(&region, 0, 1, rank.rank())?;
@@ -278,7 +300,7 @@ fn a_region_of_no_bytes_has_signals(rank: &Rank) -> Outcome {
 }
 
 fn a_split_numbers_the_owner_afresh(rank: &Rank) -> Outcome {
-    let part = rank.split(Some(u32::from(rank.leads())), -(rank.rank() as i32))?.expect("it has a colour");
+    let part = rank.split(Some(u32::from(rank.leads())), -(rank.rank() as i64))?.expect("it has a colour");
     let region = part.register(&rank.blank(Kind::Vec, 1)?, Permission::Read, 1)?;
     let key = rank.share_key(2, Some(&region))?;
     match rank.rank() {
@@ -286,7 +308,10 @@ fn a_split_numbers_the_owner_afresh(rank: &Rank) -> Outcome {
         1 => {
             let remote = part.attach(&key)?;
             assert_eq!(remote.owner(), 0);
-            assert_eq!(assert_fails(remote.put(&[0u8], 0), &[ErrorKind::Invalid], "put to rank 0").peer(), Some(0));
+            assert_eq!(
+                assert_fails(remote.put(&[0u8], 0), &[ErrorKind::Invalid], "put to rank 0").peer(),
+                Some(0)
+            );
             remote.signal(0)?;
         }
         _ => region.wait(0, 1, 1)?,
@@ -304,7 +329,8 @@ fn a_no_sm_put_finishes_while_every_sm_is_held(rank: &Rank) -> Outcome {
     const SIDE: usize = 1024;
     let rows = Layout::subarray::<u8>(&[SIDE, 2 * SIDE], &[0..SIDE, SIDE..2 * SIDE])?;
     let (memory, data) = (rank.blank(Kind::Raw, 2 * SIDE * SIDE)?, rank.filled(Kind::Raw, SIDE * SIDE, 1)?);
-    let ((region, remote), calls, gate) = (rank.swap_regions(&memory, 1)?, rank.ordered(Order::Cuda), Gate::new(rank)?);
+    let ((region, remote), calls, gate) =
+        (rank.swap_regions(&memory, 1)?, rank.ordered(Order::Cuda), Gate::new(rank)?);
     let round = || {
         calls.put(&remote, &data, &rows, Some(0))?;
         calls.wait(&region, 0, 1, rank.peer())?;

@@ -1,7 +1,9 @@
 //! A case, and what it declares about where it runs.
 
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::panic::Location;
+use std::path::Path;
 
 use streamwire::Config;
 
@@ -34,6 +36,8 @@ pub enum Ending {
 #[derive(Clone, Copy)]
 pub struct Case {
     pub name: &'static str,
+    /// The file of cases that lists it.
+    pub topic: &'static str,
     pub body: fn(&Rank) -> Outcome,
     pub ranks: usize,
     pub ending: Ending,
@@ -55,9 +59,12 @@ macro_rules! case {
 pub(crate) use case;
 
 impl Case {
+    #[track_caller]
     pub fn new(name: &'static str, body: fn(&Rank) -> Outcome) -> Self {
+        let file = Path::new(Location::caller().file()).file_stem();
         Self {
             name,
+            topic: file.and_then(OsStr::to_str).unwrap_or_default(),
             body,
             ranks: 2,
             ending: Ending::Clean,

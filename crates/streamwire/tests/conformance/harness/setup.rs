@@ -93,7 +93,7 @@ impl Setup {
     /// The value of `CUDA_DEVICE_MAX_CONNECTIONS`, where the driver's default is too few: threads share their
     /// queues, and under MPS a transfer would queue up behind a kernel that holds every SM.
     pub fn hardware_queues(&self) -> Option<u32> {
-        let copies_aside = self.no_sm() || self.network == Network::GpuDirect;
+        let copies_aside = self.no_sm() || !self.is_local();
         self.threads().then_some(32).or((self.launch == Launch::Mps && copies_aside).then_some(16))
     }
 

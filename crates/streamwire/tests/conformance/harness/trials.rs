@@ -23,10 +23,11 @@ pub fn run() -> ExitCode {
         for &case in cases.iter().filter(|case| case.is_listed_in(setup)) {
             let equipped = (has_gpu || !setup.gpu()) && (has_ucx || setup.is_local());
             let (runs, shared) = (case.can_run_in(setup) && equipped, Arc::clone(&jobs));
-            let trial = Trial::test(format!("{}::{}", setup.name, case.name), move || match runs {
-                true => Ok(shared.lock().verdict(&case)?),
-                false => Err("this machine or setup lacks what the case needs".into()),
-            });
+            let trial =
+                Trial::test(format!("{}::{}::{}", setup.name, case.topic, case.name), move || match runs {
+                    true => Ok(shared.lock().verdict(&case)?),
+                    false => Err("this machine or setup lacks what the case needs".into()),
+                });
             let trial = trial.with_ignored_flag(!runs);
             if runs && !arguments.is_filtered_out(&trial) {
                 jobs.lock().select(case);

@@ -23,6 +23,7 @@ pub struct Kernels {
     pub produce: CudaFunction,
     pub consume: CudaFunction,
     pub mark_two: CudaFunction,
+    pub use_region: CudaFunction,
 }
 
 impl Kernels {
@@ -38,6 +39,7 @@ impl Kernels {
             produce: load("produce")?,
             consume: load("consume")?,
             mark_two: load("mark_two")?,
+            use_region: load("use_region")?,
         })
     }
 

@@ -7,6 +7,7 @@ mod gate;
 mod gpu;
 mod pairs;
 mod rank;
+mod regions;
 mod repeated;
 mod spread;
 

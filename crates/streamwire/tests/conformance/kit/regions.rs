@@ -45,7 +45,13 @@ impl Ordered<'_> {
         Self { comm: self.comm.with_timeout(timeout), timeout: Some(timeout), ..self }
     }
 
-    pub fn put(&self, remote: &Remote, data: &Buffer<u8>, at: impl Into<At>, signal: Option<usize>) -> Result<()> {
+    pub fn put(
+        &self,
+        remote: &Remote,
+        data: &Buffer<u8>,
+        at: impl Into<At>,
+        signal: Option<usize>,
+    ) -> Result<()> {
         match (self.stream, signal) {
             (None, None) => remote.put(data, at),
             (None, Some(signal)) => remote.put_signal(data, at, signal),
@@ -62,7 +68,8 @@ impl Ordered<'_> {
     }
 
     pub fn signal(&self, remote: &Remote, signal: usize) -> Result<()> {
-        self.stream.map_or_else(|| remote.signal(signal), |stream| self.comm.on(stream).signal(remote, signal))
+        self.stream
+            .map_or_else(|| remote.signal(signal), |stream| self.comm.on(stream).signal(remote, signal))
     }
 
     pub fn flush(&self, remote: &Remote) -> Result<()> {

@@ -132,7 +132,7 @@ impl Spread {
 pub struct Laid {
     pub spread: Spread,
     pub selection: Buffer<u8>,
-    whole: Buffer<u8>,
+    pub whole: Buffer<u8>,
 }
 
 impl Laid {
