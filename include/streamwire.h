@@ -26,6 +26,18 @@ typedef struct sw_device_handle {
 } sw_device_handle;
 #endif
 
+// What a kernel needs to access a region, and to wait for its signals. streamwire_region.cuh defines them too.
+#ifndef SW_REGION_HANDLES_DEFINED
+#define SW_REGION_HANDLES_DEFINED
+typedef struct sw_remote_handle {
+  unsigned long long opaque[10];
+} sw_remote_handle;
+
+typedef struct sw_region_handle {
+  unsigned long long opaque[8];
+} sw_region_handle;
+#endif
+
 // The kind of SW_THREAD.
 #define SW_STREAM_THREAD 0
 
@@ -34,6 +46,15 @@ typedef struct sw_device_handle {
 
 // The kind of what sw_cuda_stream names.
 #define SW_STREAM_CUDA 2
+
+// The length of a region's key.
+#define SW_KEY_LEN 48
+
+// The most axes that a grid has.
+#define SW_MAX_AXES 8
+
+// Every neighbour of a halo plan.
+#define SW_ALL -1000004
 
 // The color of a rank that wants no communicator from sw_comm_split. Other negative colors are errors.
 #define SW_UNDEFINED -1000003
@@ -65,6 +86,24 @@ typedef struct sw_device_handle {
 // One rank's access to its job, or to a part of it.
 typedef struct sw_comm_t sw_comm_t;
 
+// The ranks of a communicator in row-major order, as in MPI_Cart_create. Each array that goes with it has an element
+// for each axis.
+typedef struct sw_grid_t sw_grid_t;
+
+// An exchange with some neighbours that is set up once and runs in rounds. It is made of persistent requests, and
+// follows their rules. It lasts until sw_halo_free.
+//
+// A call's `neighbour` is the index of one, SW_ALL, or SW_NULL for none. The round with one neighbour needs only that
+// rank's round for the same border.
+typedef struct sw_halo_t sw_halo_t;
+
+// Which bytes a transfer moves, and in what order, counted from its pointer or its offset in a region. It belongs to
+// no communicator, and serves any number of calls and threads.
+//
+// Constructors count in elements of `item` bytes, and read their arrays during the call. The two ends of a transfer
+// need agree only on its length. A layout that has a byte twice can only be a source.
+typedef struct sw_layout_t sw_layout_t;
+
 // A port at which peers connect.
 typedef struct sw_listener_t sw_listener_t;
 
@@ -75,6 +114,17 @@ typedef struct sw_persistent_t sw_persistent_t;
 
 // Tells of a transfer that its stream waits for, for a program that cannot wait for the match in the call.
 typedef struct sw_receipt_t sw_receipt_t;
+
+// Memory of this rank that others put into and get from, with its signals. It lasts until sw_region_free. Any number
+// of threads may use it at once, except to free it or set its timeout.
+typedef struct sw_region_t sw_region_t;
+
+// A region that this rank has attached. It lasts until sw_detach. Any number of threads may use it at once, except to
+// detach it or set its timeout.
+//
+// The calls of one thread or stream take effect in order, so a signal is never seen before the puts ahead of it. A
+// wrong argument changes nothing. Any other failure, a timeout included, is final, and fails the region's waits.
+typedef struct sw_remote_t sw_remote_t;
 
 // A transfer that has been started. A call that sees it through, with or without an error, frees it and sets the
 // program's pointer to NULL. Those calls take a NULL request as one that is over.
@@ -97,8 +147,8 @@ typedef int sw_memory_t;
 // A call on a stream is matched at once, and returns before it runs. If it fails later, so does everything queued
 // behind it, and the next call on that stream or with that peer, or sw_check, returns the failure.
 //
-// A CUDA stream may be captured, in any mode. A graph cannot hold sw_isend, sw_irecv or their waits, nor a sw_wait_for
-// with anything but another CUDA stream.
+// A CUDA stream may be captured, in any mode. A graph cannot hold sw_register, sw_isend, sw_irecv or their waits, nor a
+// sw_wait_for with anything but another CUDA stream.
 typedef struct {
   // One of the SW_STREAM_ constants.
   int kind;
@@ -143,6 +193,64 @@ typedef struct {
   int peer;
   int64_t tag;
 } sw_recv_t;
+
+// One block of sw_layout_blocks, in elements.
+typedef struct {
+  size_t start;
+  size_t len;
+} sw_block_t;
+
+// What the holders of a key may do with the region's memory. All of them may give signals.
+typedef int sw_permission_t;
+
+// What sw_attach takes. It can be sent by any means, and works in this job until the region is closed.
+typedef struct {
+  uint8_t bytes[SW_KEY_LEN];
+} sw_key_t;
+
+// What is known of an attached region.
+typedef struct {
+  // Set it to the size of this struct. The call lowers it to what it has filled.
+  size_t struct_size;
+  // Its length.
+  size_t nbytes;
+  // How many signals it has.
+  size_t signals;
+  // The way between it and memory of the same kind here.
+  sw_path_t path;
+  // The rank that has registered it.
+  int owner;
+  // What its key allows.
+  sw_permission_t permission;
+  // SW_HOST or SW_DEVICE.
+  sw_memory_t memory;
+} sw_remote_info_t;
+
+// An array with a halo. Its first dimensions go with the axes of the grid, and any others are taken whole.
+typedef struct {
+  // Its first element, halo included.
+  void *data;
+  // The size of an element.
+  size_t item;
+  // How many dimensions it has.
+  size_t ndim;
+  // Their lengths, halo included.
+  const size_t *shape;
+  // As in sw_layout_strided, or NULL for a dense row-major array. No two elements may overlap.
+  const ptrdiff_t *strides;
+} sw_field_t;
+
+// Which neighbours on a grid a rank exchanges with.
+typedef int sw_stencil_t;
+
+// What a rank exchanges with one neighbour, which all of its messages name as their peer. That may be this rank,
+// SW_NULL, or the peer of another border. Sends with one peer and tag meet its receives in order, and are as long.
+typedef struct {
+  const sw_send_t *sends;
+  size_t send_count;
+  const sw_recv_t *recvs;
+  size_t recv_count;
+} sw_border_t;
 
 // The type of the elements that sw_allreduce combines.
 typedef int sw_type_t;
@@ -237,6 +345,21 @@ typedef struct {
 
 // Memory of the rank's GPU, which peers map whatever mapping_limit says.
 #define SW_DEVICE 1
+
+// Get.
+#define SW_READ 129
+
+// Put.
+#define SW_WRITE 130
+
+// Both.
+#define SW_READ_WRITE 131
+
+// The two along each axis. The edges and corners of the halo stay as they are.
+#define SW_FACES 192
+
+// Those across edges and corners too.
+#define SW_CORNERS 193
 
 // int8_t.
 #define SW_INT8 16
@@ -382,7 +505,7 @@ sw_result_t sw_check(const sw_comm_t *comm);
 sw_result_t sw_close(sw_comm_t *comm);
 
 // Gives up a handle, which may be NULL. The job's communicator closes once its handles, those of derived
-// communicators and all persistent requests are gone.
+// communicators and all persistent requests, regions, attachments and halo plans are gone.
 sw_result_t sw_release(sw_comm_t *comm);
 
 // The operation, peer, tag and cause of this thread's last error, or "" if it has had none. The text lasts until the
@@ -644,6 +767,233 @@ sw_result_t sw_parrived_range(const sw_persistent_t *request,
 // same, and the first call has to come before the request is started or captured. A kernel that takes it has to run
 // after a start, and finish before that round's wait does.
 sw_result_t sw_persistent_device_handle(const sw_persistent_t *request, sw_device_handle *handle);
+
+// An array of `ndim` dimensions, in row-major order, whose first element is at the pointer. Strides may be in any
+// order, zero for a source, and negative, which reaches below the pointer.
+sw_result_t sw_layout_strided(size_t item,
+                              size_t ndim,
+                              const size_t *shape,
+                              const ptrdiff_t *strides,
+                              sw_layout_t **layout);
+
+// A box of the row-major array of this shape that is at the pointer.
+sw_result_t sw_layout_subarray(size_t item,
+                               size_t ndim,
+                               const size_t *shape,
+                               const size_t *starts,
+                               const size_t *lens,
+                               sw_layout_t **layout);
+
+// Blocks of any lengths, in the order of the list. Neighbours move as one.
+sw_result_t sw_layout_blocks(size_t item, const sw_block_t *blocks, size_t count, sw_layout_t **layout);
+
+// Blocks of `len` elements each, by their starts. It takes less time to make than sw_layout_blocks.
+sw_result_t sw_layout_indexed(size_t item, const size_t *starts, size_t count, size_t len, sw_layout_t **layout);
+
+// Stands in place of a buffer's `nbytes`, and makes the buffer the bytes that `layout` selects from its pointer, as in
+// sw_send(comm, matrix, sw_select(column), peer, tag, stream).
+//
+// Every send, receive, put, get and copy takes it, but no collective. The pointer and all that is selected are in one
+// allocation. The value is no length, and lasts as long as the layout.
+size_t sw_select(const sw_layout_t *layout);
+
+// How many bytes a layout selects, or 0 if it is NULL.
+size_t sw_layout_nbytes(const sw_layout_t *layout);
+
+// Frees a layout, which may be NULL, and sets it to NULL. The transfers, requests and graphs that have it go on.
+sw_result_t sw_layout_free(sw_layout_t **layout);
+
+// Copies between any two kinds of memory, either of which may have a layout. They have the same number of bytes, and
+// share none.
+sw_result_t sw_copy(const sw_comm_t *comm,
+                    const void *from,
+                    size_t from_nbytes,
+                    void *into,
+                    size_t into_nbytes,
+                    sw_stream_t stream);
+
+// Lets the ranks that are given its key access a buffer, and give `signals` signals, numbered from 0. No other rank
+// takes part in the call. On a stream, which cannot be captured, no rank can attach it until the stream has got here.
+//
+// Accesses are ordered with this rank's own uses of the buffer only by signals and messages. The buffer has to stay
+// valid until sw_region_close succeeds. Device memory that cannot be exported, such as a pool's, is refused.
+sw_result_t sw_register(const sw_comm_t *comm,
+                        void *data,
+                        size_t nbytes,
+                        sw_permission_t permission,
+                        size_t signals,
+                        sw_stream_t stream,
+                        sw_region_t **region);
+
+// Gives a region's key.
+sw_result_t sw_region_key(const sw_region_t *region, sw_key_t *key);
+
+// Holds the thread or stream until a signal has been given `take` times, by any ranks, and consumes those. What was
+// put before them is then there.
+//
+// `peer` is the rank that it depends on: rather than wait, it fails if that rank is gone, or if its attachment has
+// failed. With SW_ANY that goes for every rank that has attached the region. With SW_NULL it passes at once. A wait
+// that fails consumes nothing.
+sw_result_t sw_region_wait(const sw_region_t *region, size_t signal, uint32_t take, int peer, sw_stream_t stream);
+
+// Like a thread's sw_region_wait, for whichever of `count` signals comes first, whose number `signal` becomes. If
+// several have come, that is the first of them in the list.
+sw_result_t sw_region_wait_any(const sw_region_t *region,
+                               const size_t *signals,
+                               size_t count,
+                               uint32_t take,
+                               int peer,
+                               size_t *signal);
+
+// Like sw_region_wait_any, but never waits. `found` becomes 1 if it has consumed a signal, and otherwise 0. `signal`
+// may be NULL.
+sw_result_t sw_region_test_any(const sw_region_t *region,
+                               const size_t *signals,
+                               size_t count,
+                               uint32_t take,
+                               int peer,
+                               int *found,
+                               size_t *signal);
+
+// Gives what the sw_wait_signal_ functions of streamwire_region.cuh take, for a region in device memory. Each such
+// wait has the region's timeout, and depends on every rank that has attached it. After a failure, take a new handle.
+//
+// Kernels that use it have to finish before sw_region_free. Until then, the library frees no GPU memory.
+sw_result_t sw_region_device_handle(const sw_region_t *region, sw_region_handle *handle);
+
+// Gives each later call on a region `seconds`, in place of its communicator's timeout.
+sw_result_t sw_region_set_timeout(sw_region_t *region, double seconds);
+
+// Revokes the key, and blocks until no other rank can touch the memory, which may then be freed. The waits that this
+// rank has queued finish first, and then the accesses that others have called. It may be called again, and leaves the
+// handle to be freed.
+//
+// After an error the memory may still be accessed, and the region goes on closing in the background.
+sw_result_t sw_region_close(const sw_region_t *region);
+
+// Frees a region's handle, which may be NULL, and sets it to NULL. It never blocks. One that is still open closes in
+// the background, so its memory has to be from sw_alloc or to stay valid until sw_close.
+sw_result_t sw_region_free(sw_region_t **region);
+
+// Gets access to a region by its key, and maps it if that is possible. The owner's program takes no part.
+sw_result_t sw_attach(const sw_comm_t *comm, const sw_key_t *key, sw_remote_t **remote);
+
+// Copies into the region at `offset` bytes: in a row if `layout` is NULL, and otherwise to what that selects from
+// there. The data may be overwritten once the call returns or, on a stream, by work that is queued after it. The bytes
+// are known to be there after sw_flush, and to the owner after a signal.
+sw_result_t sw_put(const sw_remote_t *remote,
+                   const void *data,
+                   size_t nbytes,
+                   size_t offset,
+                   const sw_layout_t *layout,
+                   sw_stream_t stream);
+
+// A sw_put and then a sw_signal, as one operation. Between GPUs that is one kernel.
+sw_result_t sw_put_signal(const sw_remote_t *remote,
+                          const void *data,
+                          size_t nbytes,
+                          size_t offset,
+                          const sw_layout_t *layout,
+                          size_t signal,
+                          sw_stream_t stream);
+
+// Copies from the region, with `offset` and `layout` as in sw_put. The bytes are here once the call returns or, on a
+// stream, for work that is queued after it.
+sw_result_t sw_get(const sw_remote_t *remote,
+                   void *data,
+                   size_t nbytes,
+                   size_t offset,
+                   const sw_layout_t *layout,
+                   sw_stream_t stream);
+
+// Adds one to a signal of the region, now or when `stream` gets here.
+sw_result_t sw_signal(const sw_remote_t *remote, size_t signal, sw_stream_t stream);
+
+// Holds a stream until its earlier puts and signals have taken effect, or the thread until all have that were called
+// so far, those on streams too.
+sw_result_t sw_flush(const sw_remote_t *remote, sw_stream_t stream);
+
+// Describes an attached region.
+sw_result_t sw_remote_info(const sw_remote_t *remote, sw_remote_info_t *info);
+
+// Gives what the put, get and signal functions of streamwire_region.cuh take, if the region is device memory that this
+// rank has mapped. Kernels that use it have to finish before sw_detach.
+sw_result_t sw_remote_device_handle(const sw_remote_t *remote, sw_remote_handle *handle);
+
+// Gives each later call on an attachment `seconds`, in place of its communicator's timeout.
+sw_result_t sw_remote_set_timeout(sw_remote_t *remote, double seconds);
+
+// Frees an attachment, which may be NULL, and sets it to NULL. It never blocks. What is queued finishes, and graphs
+// keep it working.
+sw_result_t sw_detach(sw_remote_t **remote);
+
+// Arranges the ranks along axes whose lengths `dims` multiply to their number. Those that are 0 are chosen, as evenly
+// as can be and the longest first. An axis wraps round if `periodic` is not 0 for it, and none does if that is NULL.
+// It is a local call.
+sw_result_t sw_grid(const sw_comm_t *comm, size_t axes, const size_t *dims, const int *periodic, sw_grid_t **grid);
+
+// Gives the number of ranks along each axis.
+sw_result_t sw_grid_dims(const sw_grid_t *grid, size_t *dims);
+
+// Gives the place of a rank.
+sw_result_t sw_grid_coords(const sw_grid_t *grid, int rank, size_t *coords);
+
+// Gives the rank that is `offset` away from this one, or SW_NULL past an edge that does not wrap round.
+sw_result_t sw_grid_neighbour(const sw_grid_t *grid, const int *offset, int *peer);
+
+// Frees a grid, which may be NULL, and sets it to NULL. Its halo plans do not need it.
+sw_result_t sw_grid_free(sw_grid_t **grid);
+
+// Plans the exchange that fills the outer layers of `count` fields from the neighbours on a grid. `widths` says how
+// many layers, along each axis. At an edge of the grid that does not wrap round, they stay as they are.
+//
+// It does not wait for any peer. Ranks make the plans of one communicator in the same order. Of its arguments, only
+// the fields' data has to outlast the call.
+sw_result_t sw_halo(const sw_comm_t *comm,
+                    const sw_field_t *fields,
+                    size_t count,
+                    const sw_grid_t *grid,
+                    const size_t *widths,
+                    sw_stencil_t stencil,
+                    sw_halo_t **halo);
+
+// Like sw_halo, with a neighbour for each of `count` borders, in their order. No receive may overlap another message.
+sw_result_t sw_halo_of(const sw_comm_t *comm, const sw_border_t *borders, size_t count, sw_halo_t **halo);
+
+// Begins a round, now or when `stream` gets here, and never waits. Until its wait, what it sends may only be read,
+// and what it receives into may not be used.
+sw_result_t sw_halo_start(const sw_halo_t *halo, int neighbour, sw_stream_t stream);
+
+// Half of sw_halo_start. Starting the receives early lets senders write straight to the halo.
+sw_result_t sw_halo_start_recvs(const sw_halo_t *halo, int neighbour, sw_stream_t stream);
+
+// The other half of sw_halo_start, for when the data is ready.
+sw_result_t sw_halo_start_sends(const sw_halo_t *halo, int neighbour, sw_stream_t stream);
+
+// Holds the thread or stream until what has been started with these neighbours is over.
+sw_result_t sw_halo_wait(const sw_halo_t *halo, int neighbour, sw_stream_t stream);
+
+// Like a thread's sw_halo_wait, but never waits for a peer. `over` becomes 1 if the round has finished or failed.
+// Otherwise it becomes 0, and the round stays open.
+sw_result_t sw_halo_test(const sw_halo_t *halo, int neighbour, int *over);
+
+// How many neighbours a plan has, or 0 if it is NULL. On a grid they are in the row-major order of their directions,
+// without those that have no rank or no width.
+int sw_halo_neighbours(const sw_halo_t *halo);
+
+// Gives the rank of one neighbour, and its direction: -1, 0 or 1 along each axis of the grid, if the plan has one.
+// Either output may be NULL.
+sw_result_t sw_halo_neighbour(const sw_halo_t *halo, int neighbour, int *peer, int *direction);
+
+// Gives the index of the neighbour in a direction of the grid, or SW_NULL if the plan has none there.
+sw_result_t sw_halo_towards(const sw_halo_t *halo, const int *direction, int *neighbour);
+
+// Gives each later call on a plan `seconds`, in place of its communicator's timeout.
+sw_result_t sw_halo_set_timeout(sw_halo_t *halo, double seconds);
+
+// Frees a plan, which may be NULL, and sets it to NULL. Rounds that are queued finish first, and graphs keep it
+// working. A round that has been started and not waited for is an error, and the plan stays as it was.
+sw_result_t sw_halo_free(sw_halo_t **halo);
 
 // Replaces each of `count` elements by the sum, least or greatest of those at its index on all ranks. Every rank gets
 // the same bits.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use streamwire::{ANY, Destination, NULL, Source, TagFilter};
 
 use crate::error::{Error, Result};
+use crate::layout;
 
 /// The wildcard source or tag of a receive. A peer is otherwise a rank or SW_NULL, and a tag is 0 to UINT32_MAX.
 pub const SW_ANY: c_int = -1000001;
@@ -52,6 +53,27 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> 
 pub(crate) unsafe fn array_mut<'a, T>(first: *mut T, count: usize, name: &str) -> Result<&'a mut [T]> {
     // SAFETY: the caller vouches for a pointer that passes the check.
     check_array(first, count, name).map(|first| unsafe { std::slice::from_raw_parts_mut(first, count) })
+}
+
+/// # Safety
+/// `first` is null, or valid for writing as many elements as there are values.
+pub(crate) unsafe fn write_array<T: Copy>(first: *mut T, values: &[T], name: &str) -> Result<()> {
+    // SAFETY: the caller vouches for a pointer that passes the check, and the values are the library's.
+    check_array(first, values.len(), name)
+        .map(|first| unsafe { first.copy_from(values.as_ptr(), values.len()) })
+}
+
+/// Frees a handle, which may be null, and sets it to null, unless `prepare` fails.
+///
+/// # Safety
+/// The C contract, for a handle that came from a `Box`.
+pub(crate) unsafe fn free<T>(slot: &mut *mut T, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
+    // SAFETY: the caller vouches for the handle.
+    let Some(handle) = (unsafe { slot.as_mut() }) else { return Ok(()) };
+    prepare(handle)?;
+    // SAFETY: it came from a `Box`, and the program loses it here.
+    drop(unsafe { Box::from_raw(std::mem::take(slot)) });
+    Ok(())
 }
 
 /// Gives a pointer that a slice may have.
@@ -111,6 +133,16 @@ pub(crate) fn source(peer: c_int) -> Result<Source> {
 /// A transfer with the null peer has no buffer, so its pointer may be anything.
 pub(crate) fn length(nbytes: usize, peer: c_int) -> usize {
     if peer == SW_NULL { 0 } else { nbytes }
+}
+
+/// For a buffer that cannot have a layout.
+pub(crate) fn plain(nbytes: usize) -> Result<usize> {
+    let refusal = || Error::invalid("it takes a number of bytes, and not sw_select's layout");
+    (!layout::is_ticket(nbytes)).then_some(nbytes).ok_or_else(refusal)
+}
+
+pub(crate) fn peer_number(peer: Option<usize>) -> c_int {
+    peer.map_or(SW_NULL, |peer| peer as c_int)
 }
 
 pub(crate) fn tag(tag: i64) -> Result<u32> {

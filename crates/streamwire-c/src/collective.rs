@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use streamwire::{Bf16, Comm, F16, Op, Reducible, Stream};
 
-use crate::argument::{natural, required};
+use crate::argument::{natural, plain, required};
 use crate::comm::sw_comm_t;
 use crate::error::{Error, Result, entry, sw_result_t};
 use crate::place::Place;
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn sw_allreduce(
                     allreduce,
                     op,
                     stream.order(comm)?,
-                    Place::new(handle, data, count.saturating_mul(size), stream)?,
+                    Place::new(handle, data, plain(count)?.saturating_mul(size), stream)?,
                 ))
             }
         })?;
@@ -136,7 +136,11 @@ pub unsafe extern "C" fn sw_broadcast(
         let handle = required(comm, "comm")?;
         // SAFETY: the C contract.
         let (root, order, mut place) = checked(&handle.comm, || unsafe {
-            Ok((natural(root, "root")?, stream.order(comm)?, Place::new(handle, data, nbytes, stream)?))
+            Ok((
+                natural(root, "root")?,
+                stream.order(comm)?,
+                Place::new(handle, data, plain(nbytes)?, stream)?,
+            ))
         })?;
         match order.stream() {
             None => handle.comm.broadcast(place.elements_mut(), root)?,
@@ -162,7 +166,7 @@ pub unsafe extern "C" fn sw_allgather(
         let total = nbytes.saturating_mul(handle.comm.size());
         // SAFETY: the C contract.
         let (order, own, mut all) = checked(&handle.comm, || unsafe {
-            let own = Place::new(handle, data, nbytes, stream)?;
+            let own = Place::new(handle, data, plain(nbytes)?, stream)?;
             Ok((stream.order(comm)?, own, Place::new(handle, out, total, stream)?))
         })?;
         match order.stream() {

@@ -3,10 +3,11 @@
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
-use streamwire::Comm;
+use streamwire::{Comm, OnStream};
 
 use crate::argument::{self, cleared, required};
 use crate::error::{Error, Result, entry, sw_result_t};
+use crate::stream::sw_stream_t;
 use crate::{place, text};
 
 /// One rank's access to its job, or to a part of it.
@@ -31,6 +32,23 @@ impl sw_comm_t {
     /// A handle to another communicator of the same rank, or to the same with another timeout.
     pub(crate) fn beside(&self, comm: Comm) -> Self {
         Self { comm, lent: false, ..*self }
+    }
+
+    /// Makes a call in the form that `stream` asks for.
+    ///
+    /// # Safety
+    /// The C contract.
+    pub(crate) unsafe fn call<T>(
+        &self,
+        stream: sw_stream_t,
+        by_thread: impl FnOnce() -> streamwire::Result<T>,
+        on_stream: impl FnOnce(OnStream<'_>) -> streamwire::Result<T>,
+    ) -> Result<T> {
+        // SAFETY: the caller vouches for the stream.
+        Ok(match unsafe { stream.order(Some(self)) }?.stream() {
+            None => by_thread(),
+            Some(stream) => on_stream(self.comm.on(stream)),
+        }?)
     }
 
     /// # Safety
@@ -128,7 +146,7 @@ pub unsafe extern "C" fn sw_close(comm: *mut sw_comm_t) -> sw_result_t {
 }
 
 /// Gives up a handle, which may be NULL. The job's communicator closes once its handles, those of derived
-/// communicators and all persistent requests are gone.
+/// communicators and all persistent requests, regions, attachments and halo plans are gone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_release(comm: *mut sw_comm_t) -> sw_result_t {
     // SAFETY: the C contract.

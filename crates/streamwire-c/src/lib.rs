@@ -32,6 +32,17 @@ mod round;
 
 mod partition;
 
+mod layout;
+
+mod copy;
+mod region;
+mod remote;
+
+mod grid;
+mod plan;
+
+mod halo;
+
 mod collective;
 mod split;
 

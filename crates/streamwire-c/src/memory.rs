@@ -22,6 +22,13 @@ pub const SW_DEVICE: sw_memory_t = 1;
 /// By their addresses.
 static ALLOCATIONS: RwLock<BTreeMap<usize, Buffer<u8>>> = RwLock::new(BTreeMap::new());
 
+/// How far an address is into memory of `sw_alloc`, if it is in any.
+pub(crate) fn offset_of(address: usize) -> Option<usize> {
+    let all = ALLOCATIONS.read();
+    let (base, whole) = all.range(..=address).next_back()?;
+    Some(address - base).filter(|&offset| offset < whole.len())
+}
+
 /// The buffer of these bytes, if they begin in memory of `sw_alloc`.
 ///
 /// # Safety

@@ -34,7 +34,9 @@ pub unsafe extern "C" fn sw_pready(
     entry("pready", || {
         let one = required(request, "request")?;
         // SAFETY: the C contract.
-        unsafe { one.call(stream, || one.request.pready(partition), |on| on.pready(&one.request, partition)) }
+        unsafe {
+            one.handle.call(stream, || one.request.pready(partition), |on| on.pready(&one.request, partition))
+        }
     })
 }
 
@@ -50,7 +52,7 @@ pub unsafe extern "C" fn sw_pready_range(
         let (one, range) = (required(request, "request")?, range(first, last)?);
         let by_thread = || one.request.pready_range(range.clone());
         // SAFETY: the C contract.
-        unsafe { one.call(stream, by_thread, |on| on.pready_range(&one.request, range.clone())) }
+        unsafe { one.handle.call(stream, by_thread, |on| on.pready_range(&one.request, range.clone())) }
     })
 }
 
@@ -67,7 +69,7 @@ pub unsafe extern "C" fn sw_pready_list(
         // SAFETY: the C contract.
         unsafe {
             let list = array(partitions, count, "partitions")?;
-            one.call(stream, || one.request.pready_list(list), |on| on.pready_list(&one.request, list))
+            one.handle.call(stream, || one.request.pready_list(list), |on| on.pready_list(&one.request, list))
         }
     })
 }
@@ -105,7 +107,7 @@ pub unsafe extern "C" fn sw_parrived_range(
             || range.clone().try_rfold(true, |all, partition| Ok(all && one.request.parrived(partition)?));
         // SAFETY: the C contract.
         *out = unsafe {
-            one.call(stream, test, |on| on.parrived_range(&one.request, range.clone()).map(|()| true))
+            one.handle.call(stream, test, |on| on.parrived_range(&one.request, range.clone()).map(|()| true))
         }?
         .into();
         Ok(())

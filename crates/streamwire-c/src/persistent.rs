@@ -3,9 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use streamwire::{Buffer, Comm, OnStream, Persistent};
+use streamwire::{Buffer, Comm, Persistent};
 
-use crate::argument::{self, cleared, required};
+use crate::argument::{self, cleared, free, required};
 use crate::comm::sw_comm_t;
 use crate::error::{Result, entry, sw_result_t};
 use crate::place::Held;
@@ -18,26 +18,7 @@ use crate::stream::sw_stream_t;
 pub struct sw_persistent_t {
     pub(crate) request: Persistent,
     /// Has the request's timeout, for its calls on streams.
-    handle: sw_comm_t,
-}
-
-impl sw_persistent_t {
-    /// Makes a call in the form that `stream` asks for.
-    ///
-    /// # Safety
-    /// The C contract.
-    pub(crate) unsafe fn call<T>(
-        &self,
-        stream: sw_stream_t,
-        by_thread: impl FnOnce() -> streamwire::Result<T>,
-        on_stream: impl FnOnce(OnStream<'_>) -> streamwire::Result<T>,
-    ) -> Result<T> {
-        // SAFETY: the caller vouches for the stream.
-        Ok(match unsafe { stream.order(Some(&self.handle)) }?.stream() {
-            None => by_thread(),
-            Some(stream) => on_stream(self.handle.comm.on(stream)),
-        }?)
-    }
+    pub(crate) handle: sw_comm_t,
 }
 
 /// # Safety
@@ -185,13 +166,6 @@ pub extern "C" fn sw_persistent_set_timeout(
 /// working. An active request that has not failed is an error, and stays as it was.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_persistent_free(request: Option<&mut *mut sw_persistent_t>) -> sw_result_t {
-    entry("persistent_free", || {
-        let slot = required(request, "request")?;
-        // SAFETY: the C contract.
-        let Some(one) = (unsafe { slot.as_mut() }) else { return Ok(()) };
-        one.request.free()?;
-        // SAFETY: the handle came from `init`, and the program loses it here.
-        drop(unsafe { Box::from_raw(std::mem::take(slot)) });
-        Ok(())
-    })
+    // SAFETY: the C contract. The handle came from `init`.
+    entry("persistent_free", || unsafe { free(required(request, "request")?, |one| Ok(one.request.free()?)) })
 }

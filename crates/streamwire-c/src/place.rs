@@ -1,4 +1,4 @@
-//! Turns a pointer and a length into memory that the library's calls take.
+//! Turns a pointer and a length, or a layout, into memory that the library's calls take.
 
 use std::ffi::c_void;
 
@@ -8,7 +8,8 @@ use streamwire_proto::ring::INLINE_LIMIT;
 
 use crate::argument::check_array;
 use crate::comm::sw_comm_t;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::layout::{self, Anchored};
 use crate::memory;
 use crate::stream::{SW_STREAM_THREAD, sw_stream_t};
 use crate::wrappers::{self, Key};
@@ -25,6 +26,8 @@ pub(crate) struct Held {
     pub buffer: Buffer<u8>,
     /// What it is kept under afterwards, unless it is from `sw_alloc`.
     key: Option<Key>,
+    /// What is kept, if the buffer is a selection of it.
+    whole: Option<Buffer<u8>>,
 }
 
 /// Whether the process has loaded the driver, and so may have device pointers.
@@ -68,6 +71,12 @@ impl Held {
         nbytes: usize,
         stream: sw_stream_t,
     ) -> Result<Self> {
+        if layout::is_ticket(nbytes) {
+            let anchored = layout::redeem(nbytes)?;
+            // SAFETY: the caller vouches for the bytes that are selected, and no others are used.
+            let Self { buffer, key, .. } = unsafe { Self::around(comm, data, &anchored, stream) }?;
+            return Ok(Self { buffer: buffer.select(&anchored.layout)?, key, whole: Some(buffer) });
+        }
         let bytes = checked(data, nbytes)?;
         // SAFETY: the caller vouches for the bytes.
         match unsafe { Self::allocated(bytes) }? {
@@ -77,11 +86,38 @@ impl Held {
         }
     }
 
+    /// The memory that a layout selects from, when its anchor is at `data`.
+    ///
+    /// # Safety
+    /// The C contract, for the bytes that are selected. No others may be used.
+    pub unsafe fn around(
+        comm: &sw_comm_t,
+        data: *const c_void,
+        &Anchored { ref layout, anchor }: &Anchored,
+        stream: sw_stream_t,
+    ) -> Result<Self> {
+        let (low, end) = (data.wrapping_byte_sub(anchor), layout.bounds().end);
+        checked(data, layout.nbytes())?;
+        let on_device = |at| Ok::<_, Error>(device_allocation(comm, checked(at, 1)?)?.is_some());
+        let room = || memory::offset_of(data.addr()).unwrap_or(data.addr() - 1);
+        if anchor > 0 && (anchor > room() || on_device(data)? != on_device(low)?) {
+            return Err(Error::invalid(format_args!(
+                "the layout reaches {anchor} bytes below {data:p}, which is before the start of its allocation"
+            )));
+        }
+        // SAFETY: the caller vouches for the bytes that are used.
+        unsafe { Self::new(comm, low, end, stream) }
+    }
+
     /// # Safety
     /// The C contract.
     unsafe fn allocated(bytes: *mut [u8]) -> Result<Option<Self>> {
         // SAFETY: the caller vouches for the bytes.
-        Ok(unsafe { memory::find(bytes.addr(), bytes.len()) }?.map(|buffer| Self { buffer, key: None }))
+        Ok(unsafe { memory::find(bytes.addr(), bytes.len()) }?.map(|buffer| Self {
+            buffer,
+            key: None,
+            whole: None,
+        }))
     }
 
     /// # Safety
@@ -89,13 +125,13 @@ impl Held {
     unsafe fn wrap(bytes: *mut [u8], allocation: Option<u64>, stream: sw_stream_t) -> Result<Self> {
         let key = Key { address: bytes.cast::<u8>() as usize, nbytes: bytes.len(), allocation, stream };
         // SAFETY: the caller vouches for the bytes.
-        Ok(Self { buffer: unsafe { wrappers::take(key) }?, key: Some(key) })
+        Ok(Self { buffer: unsafe { wrappers::take(key) }?, key: Some(key), whole: None })
     }
 
     /// Lets a later call reuse it. After a failure it is dropped instead, since the transfer may still hold it.
     pub fn recycle(self) {
         if let Some(key) = self.key {
-            wrappers::put_back(key, self.buffer);
+            wrappers::put_back(key, self.whole.unwrap_or(self.buffer));
         }
     }
 }
@@ -110,7 +146,7 @@ impl Place {
         nbytes: usize,
         stream: sw_stream_t,
     ) -> Result<Self> {
-        if stream.kind != SW_STREAM_THREAD {
+        if stream.kind != SW_STREAM_THREAD || layout::is_ticket(nbytes) {
             // SAFETY: the caller vouches for the bytes.
             return unsafe { Held::new(comm, data, nbytes, stream) }.map(Self::Held);
         }

@@ -45,7 +45,7 @@ unsafe fn call_all<'a>(
     // SAFETY: the caller vouches for the list.
     let (all, Some(first)) = (unsafe { list(requests, count) })? else { return Ok(()) };
     // SAFETY: the caller vouches for the stream.
-    unsafe { first.call(stream, || by_thread(all.clone()), |on| on_stream(on, all.clone())) }
+    unsafe { first.handle.call(stream, || by_thread(all.clone()), |on| on_stream(on, all.clone())) }
 }
 
 /// Writes the answer of a call that never waits. It is 0 after an error.
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn sw_start(request: Option<&sw_persistent_t>, stream: sw_
     entry("start", || {
         let one = required(request, "request")?;
         // SAFETY: the C contract.
-        unsafe { one.call(stream, || one.request.start(), |on| on.start(&one.request)) }
+        unsafe { one.handle.call(stream, || one.request.start(), |on| on.start(&one.request)) }
     })
 }
 
@@ -124,7 +124,7 @@ pub unsafe extern "C" fn sw_prepare(request: Option<&sw_persistent_t>, stream: s
     entry("prepare", || {
         let one = required(request, "request")?;
         // SAFETY: the C contract.
-        unsafe { one.call(stream, || one.request.prepare(), |on| on.prepare(&one.request)) }
+        unsafe { one.handle.call(stream, || one.request.prepare(), |on| on.prepare(&one.request)) }
     })
 }
 
@@ -176,7 +176,7 @@ pub unsafe extern "C" fn sw_persistent_wait(
     entry("wait", || {
         let one = required(request, "request")?;
         // SAFETY: the C contract.
-        unsafe { one.call(stream, || one.request.wait().map(drop), |on| on.wait(&one.request)) }
+        unsafe { one.handle.call(stream, || one.request.wait().map(drop), |on| on.wait(&one.request)) }
     })
 }
 
