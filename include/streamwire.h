@@ -147,8 +147,8 @@ typedef int sw_memory_t;
 // A call on a stream is matched at once, and returns before it runs. If it fails later, so does everything queued
 // behind it, and the next call on that stream or with that peer, or sw_check, returns the failure.
 //
-// A CUDA stream may be captured, in any mode. A graph cannot hold sw_register, sw_isend, sw_irecv or their waits, nor a
-// sw_wait_for with anything but another CUDA stream.
+// A CUDA stream may be captured, in any mode. A graph cannot hold sw_register, sw_isend, sw_irecv or their waits,
+// nor a sw_wait_for with anything but another CUDA stream.
 typedef struct {
   // One of the SW_STREAM_ constants.
   int kind;

@@ -24,8 +24,8 @@ pub const SW_STREAM_CUDA: c_int = 2;
 /// A call on a stream is matched at once, and returns before it runs. If it fails later, so does everything queued
 /// behind it, and the next call on that stream or with that peer, or sw_check, returns the failure.
 ///
-/// A CUDA stream may be captured, in any mode. A graph cannot hold sw_register, sw_isend, sw_irecv or their waits, nor a
-/// sw_wait_for with anything but another CUDA stream.
+/// A CUDA stream may be captured, in any mode. A graph cannot hold sw_register, sw_isend, sw_irecv or their waits,
+/// nor a sw_wait_for with anything but another CUDA stream.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
 pub struct sw_stream_t {
