@@ -1,7 +1,7 @@
 //! The C ABI. `scripts/header` makes `include/streamwire.h` of it, so the doc comments of public items address C
 //! programmers.
 //!
-//! Each function is one [`error::entry`], which turns failures and panics into codes. A pointer to one value is an
+//! Each function is one `error::entry`, which turns failures and panics into codes. A pointer to one value is an
 //! `Option` of a reference, so that null has to be handled.
 //!
 //! # Safety
