@@ -110,7 +110,7 @@ impl Endpoint {
             Note::Quiet(_) | Note::GaveUp(_) | Note::Left => {
                 exposure().inspect(|exposure| exposure.hear((rank, tie.attachment), note));
             }
-            Note::Granted(grant) => _ = attachment().map(|one| one.grant.set(grant)),
+            Note::Granted(grant) => _ = attachment().map(|one| one.grant.set(grant).is_ok()),
             Note::Revoked => _ = attachment().inspect(|one| one.refuse(revoked(rank))),
             Note::Failed(complaint) => {
                 _ = attachment().inspect(|one| one.fail_unasked(self, complaint.error()))
