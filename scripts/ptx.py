@@ -19,7 +19,6 @@ TARGETS = [
     ("kernels/rounds.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/bench.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
-    ("kernels/strided.cu", (70,), "crates/streamwire-py/ptx"),
     ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
 ]
 

@@ -22,10 +22,16 @@ from ._native import (
     Channel,
     Comm,
     CpuStream,
+    Grid,
+    Halo,
+    Layout,
     Listener,
     Paths,
     Persistent,
+    Region,
+    Remote,
     Request,
+    Selection,
     Status,
     match,
     prepare_all,
@@ -47,6 +53,9 @@ __all__ = [
     "Comm",
     "CpuStream",
     "Error",
+    "Grid",
+    "Halo",
+    "Layout",
     "Limit",
     "Listener",
     "Mismatch",
@@ -54,7 +63,10 @@ __all__ = [
     "PeerLost",
     "Persistent",
     "RankFailed",
+    "Region",
+    "Remote",
     "Request",
+    "Selection",
     "Status",
     "Timeout",
     "Truncated",
@@ -76,5 +88,5 @@ __all__ = [
 
 
 def get_include() -> str:
-    """Return the folder of ``streamwire_device.cuh``, for a kernel compiler's ``-I`` option."""
+    """Return the folder of the device headers, for a kernel compiler's ``-I`` option."""
     return str(_Path(__file__).with_name("include"))

@@ -20,8 +20,10 @@ READ_ONLY = 2
 BOTH_WAYS = 4
 # Dropping its owner may free device memory, where other libraries would only return it to a cache.
 FREES = 8
+# Its stream is its library's current one.
+CURRENT = 16
 # Times one more than the ordinal of its GPU, if that is known. Otherwise the driver is asked.
-GPU = 16
+GPU = 32
 
 # The address of the first element, the bytes of all, the bits above, the handle of its stream, the shape
 # with the strides in bytes and the size of an element unless it is contiguous, and what keeps it alive.
@@ -94,7 +96,7 @@ def _torch(tensor: Any, writes: bool, stream: int | None) -> Facts:
     if ordinal < 0:
         return tensor.data_ptr(), tensor.nbytes, 0, 0, strides, storage
     own = torch._C._cuda_getCurrentRawStream(ordinal)
-    return tensor.data_ptr(), tensor.nbytes, DEVICE + GPU * (ordinal + 1), own, strides, storage
+    return tensor.data_ptr(), tensor.nbytes, DEVICE + CURRENT + GPU * (ordinal + 1), own, strides, storage
 
 
 def write_marker(item: Any) -> Callable[[], None] | None:
@@ -109,7 +111,7 @@ def _cupy(item: Any, writes: bool, stream: int | None) -> Facts:
     ordinal = data.device_id
     strides = None if item.flags.c_contiguous else (item.shape, item.strides, item.itemsize)
     own = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
-    return data.ptr, item.nbytes, DEVICE + GPU * (ordinal + 1), own, strides, item
+    return data.ptr, item.nbytes, DEVICE + CURRENT + GPU * (ordinal + 1), own, strides, item
 
 
 def _jax(item: Any, writes: bool, stream: int | None) -> Facts:
@@ -225,6 +227,24 @@ def stream_handle(stream: Any) -> int:
         raise TypeError(f"stream is a CUDA stream, its handle or a CpuStream, not {stream!r}") from None
 
 
+def current_stream(kind: type, ordinal: int) -> int:
+    """Return the handle of the current stream of a device array type's library, or else the legacy one's."""
+    library = library_of(kind)
+    if library == "torch":
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
+    return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr) if library == "cupy" else 0
+
+
+def integers(items: Any, what: str) -> np.ndarray[Any, Any]:
+    """Return a list of integers as aligned and contiguous words, without a copy if it is that already."""
+    given = np.asarray(items)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"{what} must be integers of at most 64 bits, not {given.dtype}")
+    if given.ndim != 1:
+        raise ValueError(f"{what} must have one dimension, not {given.ndim}")
+    return np.require(given, np.int64, "CA")
+
+
 def handle_argument(handle: bytes) -> np.ndarray[Any, Any]:
     """Return a device handle as CuPy passes a structure by value."""
-    return np.frombuffer(handle, np.dtype([("opaque", np.uint64, (8,))])).copy()
+    return np.frombuffer(handle, np.dtype([("opaque", np.uint64, (len(handle) // 8,))])).copy()

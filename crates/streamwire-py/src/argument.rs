@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use streamwire::{Source, TagFilter};
@@ -17,6 +18,23 @@ pub fn natural<T: TryFrom<i64>>(value: &Bound<'_, PyAny>, what: &str, expected: 
         Err(error) if error.is_instance_of::<PyOverflowError>(value.py()) => Err(invalid(complaint())),
         Err(_) => Err(PyTypeError::new_err(complaint())),
     }
+}
+
+/// An index or a count.
+#[derive(Clone, Copy)]
+pub struct Natural(pub usize);
+
+impl FromPyObject<'_, '_> for Natural {
+    type Error = PyErr;
+
+    fn extract(number: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        natural(&number, "an index or a count", "an integer from 0 up").map(Self)
+    }
+}
+
+/// A rank, or the null peer.
+pub fn peer(py: Python<'_>, rank: Option<usize>) -> PyResult<Bound<'_, PyAny>> {
+    rank.map_or_else(|| package::null(py).cloned(), |rank| rank.into_bound_py_any(py))
 }
 
 pub fn source(peer: &Bound<'_, PyAny>) -> PyResult<Source> {

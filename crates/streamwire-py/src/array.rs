@@ -1,39 +1,47 @@
 //! Where an array's bytes are, and which stream they are ordered on.
 
 use std::ffi::CStr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
-use streamwire::{Buffer, Whereabouts};
+use streamwire::{Buffer, Field, Layout, Whereabouts};
 
 use crate::error::{Result, invalid};
 use crate::keep::{Keep, Reference, View};
-use crate::layout::Layout;
+use crate::layout::Selection;
 use crate::memory::Allocation;
 use crate::package;
+use crate::strides::Strides;
 
 /// The bits of `streamwire._arrays.Facts`, which explains them.
 const DEVICE: u32 = 1;
 const READ_ONLY: u32 = 2;
 const BOTH_WAYS: u32 = 4;
 const FREES: u32 = 8;
-const GPU: u32 = 16;
+const CURRENT: u32 = 16;
+const GPU: u32 = 32;
 
 /// An array that has been looked at, and is kept alive.
 pub struct Array {
-    /// Of its first element.
+    /// Of its lowest byte, or of the array that it is selected from.
     pub address: usize,
     pub nbytes: usize,
-    /// `None` if its elements are contiguous, in row-major order.
-    pub layout: Option<Arc<Layout>>,
+    spread: Spread,
     /// The handle of the stream that a device array is ordered on.
     pub producer: Option<usize>,
     flags: u32,
     holder: Holder,
+}
+
+/// How its bytes lie from that address on.
+enum Spread {
+    /// In row-major order.
+    Contiguous,
+    Strided(Box<(Strides, Layout)>),
+    Selected(Layout),
 }
 
 enum Holder {
@@ -43,7 +51,7 @@ enum Holder {
 }
 
 /// A shape, its strides in bytes, and the size of an element.
-type Strides = (Vec<isize>, Vec<isize>, isize);
+type Form = (Vec<isize>, Vec<isize>, isize);
 
 impl Array {
     /// `stream` is the handle of the CUDA stream that the call names.
@@ -55,6 +63,9 @@ impl Array {
                 Self::of_buffer(object, is_numpy.is_truthy()?)
             }
             _ => {
+                if let Ok(selection) = object.cast_exact::<Selection>() {
+                    return selection.get().read(py, writes, stream);
+                }
                 let facts =
                     reader.as_ref().map_or_else(|| package::read(py), Ok)?.call1((object, writes, stream))?;
                 match facts.cast_exact::<PyBool>() {
@@ -66,13 +77,13 @@ impl Array {
         if array.address == 0 && array.nbytes > 0 {
             return Err(invalid(format_args!("this {} has no memory", object.get_type().name()?)));
         }
-        if writes && array.flags & READ_ONLY != 0 {
+        if writes && array.is_read_only() {
             return Err(invalid(format_args!(
                 "cannot receive into a read-only {}",
                 object.get_type().name()?
             )));
         }
-        if writes && array.layout.as_deref().is_some_and(Layout::repeats) {
+        if writes && matches!(&array.spread, Spread::Strided(both) if both.0.repeats()) {
             return Err(invalid("cannot receive into a broadcast array, whose elements share memory"));
         }
         Ok(array)
@@ -84,7 +95,7 @@ impl Array {
             usize,
             u32,
             usize,
-            Option<Strides>,
+            Option<Form>,
             Bound<PyAny>,
         ) = facts.extract()?;
         let holder = match owner.cast_exact::<Allocation>() {
@@ -94,9 +105,18 @@ impl Array {
             }
             Err(_) => Holder::Python(Keep::new(Reference::Object(owner.unbind()), nbytes)),
         };
-        let layout =
-            strides.map_or(Ok(None), |(shape, strides, itemsize)| Layout::of(&shape, &strides, itemsize))?;
-        Ok(Self { address, nbytes, layout, producer: (flags & DEVICE != 0).then_some(stream), flags, holder })
+        let strides =
+            strides.map_or(Ok(None), |(shape, strides, item)| Strides::of(&shape, &strides, item))?;
+        let producer = (flags & DEVICE != 0).then_some(stream);
+        Ok(Self { address, nbytes, spread: Spread::Contiguous, producer, flags, holder }.with(strides))
+    }
+
+    /// For one that has the address of its first element so far.
+    #[inline]
+    fn with(self, strides: Option<Box<(Strides, Layout)>>) -> Self {
+        let Some(both) = strides else { return self };
+        let address = if self.address == 0 { 0 } else { self.address.wrapping_sub(both.0.first) };
+        Self { address, spread: Spread::Strided(both), ..self }
     }
 
     fn of_buffer(object: &Bound<'_, PyAny>, is_numpy: bool) -> PyResult<Self> {
@@ -112,16 +132,47 @@ impl Array {
         if !format.is_null() && unsafe { CStr::from_ptr(format) }.to_bytes().ends_with(b"O") {
             return Err(of_objects());
         }
-        let layout = if ndim == 0 || strides.is_null() {
+        let strides = if ndim == 0 || strides.is_null() {
             None
         } else {
             // SAFETY: both have an entry for each dimension, and live as long as the view.
             let [shape, strides] =
                 [shape, strides].map(|list| unsafe { std::slice::from_raw_parts(list, ndim as usize) });
-            Layout::of(shape, strides, itemsize)?
+            Strides::of(shape, strides, itemsize)?
         };
         let flags = if read_only == 0 { 0 } else { READ_ONLY };
-        Ok(Self { address: address as usize, nbytes: nbytes as usize, layout, producer: None, flags, holder })
+        let (address, nbytes) = (address as usize, nbytes as usize);
+        Ok(Self { address, nbytes, spread: Spread::Contiguous, producer: None, flags, holder }.with(strides))
+    }
+
+    pub fn select(self, layout: &Layout) -> PyResult<Self> {
+        let (end, len) = (layout.bounds().end, self.nbytes);
+        match self.spread {
+            Spread::Contiguous if end <= len => {
+                Ok(Self { nbytes: layout.nbytes(), spread: Spread::Selected(layout.clone()), ..self })
+            }
+            Spread::Contiguous => {
+                Err(invalid(format_args!("the layout ends at byte {end}, and the array has {len}")))
+            }
+            _ => Err(invalid("a layout selects only from an array that is contiguous, in row-major order")),
+        }
+    }
+
+    fn layout(&self) -> Option<&Layout> {
+        match &self.spread {
+            Spread::Contiguous => None,
+            Spread::Strided(both) => Some(&both.1),
+            Spread::Selected(layout) => Some(layout),
+        }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.flags & READ_ONLY != 0
+    }
+
+    /// Whether its stream is that of every device array of its type.
+    pub fn is_on_current_stream(&self) -> bool {
+        self.flags & CURRENT != 0
     }
 
     /// Whether its producer has to wait for a transfer that is on another stream.
@@ -137,15 +188,31 @@ impl Array {
     pub fn as_slice(&self) -> Option<*mut [u8]> {
         let plain = self.flags & DEVICE == 0
             && matches!(self.holder, Holder::Python(_))
-            && self.layout.is_none()
+            && self.layout().is_none()
             && self.nbytes > 0;
         plain.then(|| std::ptr::slice_from_raw_parts_mut(self.address as *mut u8, self.nbytes))
     }
 
-    /// The memory from its lowest byte to its highest, which keeps it alive.
+    /// Its bytes, in order, as a buffer that keeps it alive.
     pub fn into_buffer(self) -> Result<Buffer<u8>> {
-        let extent = self.layout.as_ref().map_or(0..self.nbytes as isize, |layout| layout.extent());
-        let (start, len) = (self.address.wrapping_add_signed(extent.start), extent.len());
+        match self.layout().cloned() {
+            Some(layout) => Ok(self.into_memory()?.select(&layout)?),
+            None => self.into_memory(),
+        }
+    }
+
+    /// For one that is not a selection, and has this shape.
+    pub fn into_field(self, shape: Vec<usize>) -> Result<Field> {
+        let strides = match &self.spread {
+            Spread::Strided(both) => both.0.clone(),
+            _ => Strides::row_major(shape, self.nbytes),
+        };
+        strides.field(&self.into_memory()?)
+    }
+
+    /// From its address to its highest byte.
+    fn into_memory(self) -> Result<Buffer<u8>> {
+        let (start, len) = (self.address, self.layout().map_or(self.nbytes, |layout| layout.bounds().end));
         let buffer = match self.holder {
             Holder::Library(whole) => {
                 let offset = start.wrapping_sub(whole.as_ptr() as usize);

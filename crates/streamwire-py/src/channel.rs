@@ -13,7 +13,7 @@ use pyo3::types::{PyList, PyTuple};
 use smallvec::SmallVec;
 use streamwire::Parcel;
 
-use crate::argument::Timeout;
+use crate::argument::{self, Timeout};
 use crate::array::Array;
 use crate::awaiting::{self, Bell, Wakeups};
 use crate::codec::{self, Pickles};
@@ -87,7 +87,7 @@ impl Options<'_> {
         for (out, order) in self.parts(arrays)? {
             process::undisturbed(|| {
                 lane.recv_part(parcel, out.target(), order.stream())?;
-                out.finish(&self.rank.job, &order, true)
+                out.finish(&order)
             })?;
         }
         if is_read && self.stream.is_some() {
@@ -123,7 +123,7 @@ impl Options<'_> {
             process::undisturbed(|| {
                 self.parts(arrays)?.into_iter().rev().try_for_each(|(data, order)| {
                     lane.put_back(parcel, data.source(), order.stream())?;
-                    data.finish(&self.rank.job, &order, false)
+                    data.finish(&order)
                 })
             })
         })
@@ -308,10 +308,7 @@ impl Channel {
     /// The rank at the other end, or ``NULL``.
     #[getter]
     fn peer<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.peer.map_or_else(
-            || package::null(py).cloned(),
-            |peer| pyo3::IntoPyObjectExt::into_bound_py_any(peer, py),
-        )
+        argument::peer(py, self.peer)
     }
 
     /// Send one message. Each array goes as it is at this point of its stream, and may be changed or dropped at once.
@@ -336,7 +333,7 @@ impl Channel {
             let parts = options.parts(arrays)?;
             timed(lane, timeout)
                 .send(&head, parts.iter().map(|(data, order)| (data.source(), order.stream())))?;
-            parts.into_iter().try_for_each(|(data, order)| data.finish(&end.rank.job, &order, false))
+            parts.into_iter().try_for_each(|(data, order)| data.finish(&order))
         })
     }
 

@@ -5,10 +5,13 @@ use pyo3::prelude::*;
 use streamwire::{Bf16, Comm, Elements, ElementsMut, F16, Op, Reducible};
 
 use crate::argument::natural;
+use crate::array::Array;
 use crate::error::{Result, invalid};
+use crate::layout::Selection;
 use crate::message::Options;
 use crate::operand::{self, Lasts, Operand};
 use crate::package;
+use crate::packed::Packed;
 use crate::process::call;
 use crate::stream::Order;
 
@@ -22,7 +25,7 @@ fn reduce<T: Reducible>(comm: &Comm, order: &Order, data: &Operand, op: Op) -> s
 }
 
 fn dtype(array: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
-    package::dtype_name(array.py())?.call1((array,))?.extract()
+    package::dtype_name(array.py())?.call1((Selection::whole(array),))?.extract()
 }
 
 fn reducer(dtype: &str, op: Op) -> PyResult<Reduce> {
@@ -63,6 +66,12 @@ impl Options<'_> {
         outcome.inspect_err(|_| self.rank.comm.decline_collective())
     }
 
+    /// An array's contiguous operand, in the order of a call on it alone.
+    fn packed(&self, array: Array, lasts: Lasts) -> Result<(Packed, Order)> {
+        let (operand, order) = self.alone(array, lasts)?;
+        Ok((Packed::new(self, operand, &order)?, order))
+    }
+
     pub fn allreduce(&self, data: &Bound<'_, PyAny>, op: &str) -> PyResult<()> {
         let (array, reduce, op) = self.checked(data.py(), || {
             let op = match op {
@@ -74,9 +83,9 @@ impl Options<'_> {
             Ok((self.array(data, true)?, reducer(dtype(data)?.as_deref().unwrap_or("uint8"), op)?, op))
         })?;
         call(data.py(), || {
-            let (data, order) = self.declining(self.alone(array, Lasts::ForTheCall))?;
-            reduce(&self.rank.begin(self.timeout), &order, &data, op)?;
-            data.finish(&self.rank.job, &order, true)
+            let (data, order) = self.declining(self.packed(array, Lasts::ForTheCall))?;
+            reduce(&self.rank.begin(self.timeout), &order, &data.operand, op)?;
+            data.finish(self, &order, true)
         })
     }
 
@@ -88,13 +97,13 @@ impl Options<'_> {
         })?;
         call(data.py(), || {
             // The root's array may be read-only, and so cannot be borrowed as a mutable slice.
-            let (data, order) = self.declining(self.alone(array, Lasts::UntilWaitedFor))?;
+            let (data, order) = self.declining(self.packed(array, Lasts::UntilWaitedFor))?;
             let comm = self.rank.begin(self.timeout);
             match order.stream() {
-                Some(stream) => comm.on(stream).broadcast(data.buffer(), root),
-                None => comm.broadcast(data.buffer(), root),
+                Some(stream) => comm.on(stream).broadcast(data.operand.buffer(), root),
+                None => comm.broadcast(data.operand.buffer(), root),
             }?;
-            data.finish(&self.rank.job, &order, receives)
+            data.finish(self, &order, receives)
         })
     }
 
@@ -114,14 +123,16 @@ impl Options<'_> {
             let (order, data, out) = self.declining((|| {
                 let order = operand::common_order(job, &self.stream, arrays.iter())?;
                 // They may overlap, and so cannot be borrowed as slices.
-                let [data, out] = arrays.map(|array| self.operand(array, &order, Lasts::UntilWaitedFor));
+                let [data, out] = arrays.map(|array| {
+                    Packed::new(self, self.operand(array, &order, Lasts::UntilWaitedFor)?, &order)
+                });
                 Ok((order, data?, out?))
             })())?;
             match order.stream() {
-                Some(stream) => comm.on(stream).allgather(data.buffer(), out.buffer()),
-                None => comm.allgather(data.bytes::<Elements<u8>>(), out.buffer()),
+                Some(stream) => comm.on(stream).allgather(data.operand.buffer(), out.operand.buffer()),
+                None => comm.allgather(data.operand.bytes::<Elements<u8>>(), out.operand.buffer()),
             }?;
-            data.finish(job, &order, false).and(out.finish(job, &order, true))?;
+            data.finish(self, &order, false).and(out.finish(self, &order, true))?;
             if blocks { Order::Thread.wait_for(&order) } else { Ok(()) }
         })
     }

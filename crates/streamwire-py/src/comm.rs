@@ -8,14 +8,18 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use streamwire::StreamExt;
 
-use crate::argument::{self, Filter, Tag, Timeout, natural};
+use crate::argument::{self, Filter, Natural, Tag, Timeout, natural};
 use crate::channel::Channel;
-use crate::error::invalid;
+use crate::error::{Error, invalid};
+use crate::grid::{self, Grid};
+use crate::halo::Halo;
 use crate::memory::Allocator;
 use crate::message::Options;
 use crate::persistent::Persistent;
 use crate::process::{self, Owned, call};
 use crate::rank::{Job, Rank};
+use crate::region::Region;
+use crate::remote::Remote;
 use crate::request::Request;
 use crate::status::{Paths, Status};
 use crate::stream::{CpuStream, Named, Order, Task};
@@ -175,6 +179,18 @@ impl Comm {
         self.with(stream, timeout)?.exchange(py, sends, recvs)
     }
 
+    /// Copy one array's bytes into another, both in row-major order. They are as long, and may be in any memory.
+    #[pyo3(signature = (src, dst, *, stream = None, timeout = None))]
+    fn copy(
+        &self,
+        src: Object,
+        dst: Object,
+        stream: Option<Named>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<()> {
+        self.with(stream, timeout)?.copy(src, dst)
+    }
+
     /// Wait for a message that ``recv`` with these arguments would take, and describe it.
     #[pyo3(signature = (peer, tag = Filter::zero(), *, timeout = None))]
     fn probe(&self, peer: Object, tag: Filter, timeout: Option<Timeout>) -> PyResult<Status> {
@@ -221,6 +237,55 @@ impl Comm {
         partitions: Option<Object>,
     ) -> PyResult<Persistent> {
         Persistent::new(self.rank.get()?, out, false, argument::destination(peer)?, tag.0, partitions)
+    }
+
+    /// Let the ranks that are given its key access a contiguous array, and give it ``signals``. It is a local call.
+    ///
+    /// ``permission`` is ``"r"`` for gets, ``"w"`` for puts, or both. No rank can attach it before the work that is
+    /// queued on its library's current stream, and on ``stream``, is over.
+    #[pyo3(signature = (array, signals = Natural(1), *, permission = "rw", stream = None))]
+    fn register(
+        &self,
+        array: Object,
+        signals: Natural,
+        permission: &str,
+        stream: Option<Named>,
+    ) -> PyResult<Region> {
+        Region::new(&self.with(stream, None)?, array, signals.0, permission)
+    }
+
+    /// Get access to a region by its key, and map it if that is possible. The owner's program takes no part.
+    #[pyo3(signature = (key, *, timeout = None))]
+    fn attach(&self, key: Object, timeout: Option<Timeout>) -> PyResult<Remote> {
+        Remote::new(self.rank.get()?, key, timeout)
+    }
+
+    /// Arrange the ranks along axes of these lengths, of which those that are 0 are chosen. It is a local call.
+    ///
+    /// The axes wrap round unless ``periodic`` says otherwise, for all of them or for each.
+    #[pyo3(signature = (dims, periodic = None))]
+    fn grid(&self, dims: Vec<Natural>, periodic: Option<Object>) -> PyResult<Grid> {
+        let read = |wraps: Object| wraps.extract::<bool>();
+        let periodic = periodic.map_or(Ok(true.into()), |periodic| grid::per_axis(periodic, read))?;
+        let dims: Vec<_> = dims.iter().map(|len| len.0).collect();
+        Ok(Grid(self.rank.get()?.comm.grid(&dims, periodic).map_err(Error::from)?))
+    }
+
+    /// Plan the exchange that fills the outer ``width`` layers of each field from the neighbours on a grid.
+    ///
+    /// A field's first dimensions go with the grid's axes, and ``width`` is for all of those or for each. Edges and
+    /// corners are filled only with ``corners``. Ranks make their plans in the same order, and wait for no peer.
+    #[pyo3(signature = (fields, grid, width = None, *, corners = false))]
+    fn halo(&self, fields: Object, grid: &Grid, width: Option<Object>, corners: bool) -> PyResult<Halo> {
+        Halo::on_grid(self.rank.get()?, fields, grid, width, corners)
+    }
+
+    /// Like ``halo``, with a neighbour for each ``(peer, sends, recvs)``.
+    ///
+    /// Both are one message or a list, and a message is an array or ``(array, tag)``. Those with one peer and tag meet
+    /// in order. No receive may overlap another message.
+    fn halo_of(&self, borders: Object) -> PyResult<Halo> {
+        Halo::of(self.rank.get()?, borders)
     }
 
     /// Replace each element by the ``"sum"``, ``"min"`` or ``"max"`` over all ranks. Every rank gets the same bits.

@@ -52,6 +52,11 @@ impl View {
             _ => Err(PyErr::fetch(object.py())),
         }
     }
+
+    pub fn release(mut self: Box<Self>, _attached: Python<'_>) {
+        // SAFETY: the thread is attached, and the view is released once.
+        unsafe { PyBuffer_Release(&raw mut *self) }
+    }
 }
 
 pub enum Reference {
@@ -135,8 +140,7 @@ fn release(py: Python<'_>) {
         };
         drop(aside);
         match reference {
-            // SAFETY: the thread is attached, and the view is released once.
-            Reference::View(mut view) => unsafe { PyBuffer_Release(&raw mut *view) },
+            Reference::View(view) => view.release(py),
             // SAFETY: the thread is attached, and the object is alive.
             Reference::Freeing(object) if unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1 => {
                 ASIDE.lock().freeing.push(object)

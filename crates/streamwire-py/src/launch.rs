@@ -23,7 +23,7 @@ pub fn configure(settings: &[(String, String)]) -> streamwire::Result<Config> {
 #[pyfunction]
 pub fn init(py: Python<'_>, settings: Vec<(String, String)>) -> PyResult<Comm> {
     process::check_not_forked()?;
-    call(py, || Job::new(streamwire::init_with(&configure(&settings)?)?)).map(|job| Comm::of(&job))
+    call(py, || Ok(Job::new(streamwire::init_with(&configure(&settings)?)?))).map(|job| Comm::of(&job))
 }
 
 /// See ``streamwire.join``.
@@ -54,7 +54,7 @@ pub fn join(
         let joined = streamwire::join_with(configure(&settings), rank, size, |own, all| {
             gather(own, all).map_err(|error| raised = Some(error)).map_err(|()| io::ErrorKind::Other.into())
         });
-        Job::new(joined.map_err(|error| raised.map_or(Error::from(error), Error::from))?)
+        Ok(Job::new(joined.map_err(|error| raised.map_or(Error::from(error), Error::from))?))
     })?;
     Ok(Comm::of(&job))
 }

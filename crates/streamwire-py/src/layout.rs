@@ -1,190 +1,149 @@
-//! Arrays whose elements are not contiguous, and the copies that pack and unpack them.
+//! Layouts that a program makes, and what they select of an array.
 
-use std::ops::Range;
-use std::sync::Arc;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
 
-use parking_lot::Mutex;
-use pyo3::PyResult;
-use smallvec::SmallVec;
-use streamwire::cudarc::driver::{CudaContext, CudaFunction, CudaStream, result};
-use streamwire::cudarc::nvrtc::Ptx;
+use crate::argument::{Natural, natural};
+use crate::array::Array;
+use crate::error::{Error, invalid};
+use crate::keep::{self, View};
+use crate::package;
 
-use crate::error::{Result, invalid};
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// As in kernels/strided.cu. Each has at least two steps, so more would be an array of over 2³² elements.
-const MAX_DIMENSIONS: usize = 32;
+/// Which bytes of a region or an array a transfer moves, and in what order. It can be used any number of times.
+///
+/// Every offset, length and stride counts items of ``itemsize`` bytes, and so bytes unless that is given.
+#[pyclass(frozen, module = "streamwire")]
+pub struct Layout(pub streamwire::Layout);
 
-/// Runs of contiguous bytes, at regular distances.
-pub struct Layout {
-    run: usize,
-    /// The number and length of the steps in each dimension, from the innermost out.
-    dimensions: SmallVec<[(usize, isize); 4]>,
+/// Some bytes of an array, which a transfer takes in its place. Get one from ``Layout.select``.
+#[pyclass(frozen, module = "streamwire")]
+pub struct Selection {
+    /// What it selects from.
+    #[pyo3(get)]
+    array: Py<PyAny>,
+    layout: streamwire::Layout,
 }
 
-/// A copy of some of the bytes of a packed array, from or to their places.
-#[derive(Clone)]
-pub struct Repack {
-    pub layout: Arc<Layout>,
-    /// The addresses of the first element.
-    pub array: usize,
-    pub packed: usize,
-    pub bytes: Range<usize>,
-    pub unpacks: bool,
+impl Selection {
+    pub fn read(&self, py: Python<'_>, writes: bool, stream: Option<usize>) -> PyResult<Array> {
+        Array::of(self.array.bind(py), writes, stream)?.select(&self.layout)
+    }
+
+    /// The array of a selection, or else the object itself.
+    pub fn whole<'py>(object: Object<'_, 'py>) -> Bound<'py, PyAny> {
+        object.cast_exact::<Self>().map_or(object, |this| this.get().array.bind(object.py())).clone()
+    }
 }
 
-/// The kernel's argument.
-#[repr(C)]
-struct Strided {
-    array: u64,
-    packed: u64,
-    first: u64,
-    end: u64,
-    run: u64,
-    unit: u32,
-    unpacks: u32,
-    dimensions: u64,
-    steps: [[i64; 2]; MAX_DIMENSIONS],
+/// Lends a list of integers from 0 up.
+fn with_naturals<T>(list: Object, what: &str, body: impl FnOnce(&[usize]) -> PyResult<T>) -> PyResult<T> {
+    let array = package::integers(list.py())?.call1((list, what))?;
+    let view = View::of(&array, false)?;
+    let (address, len) = (view.address.cast::<usize>(), view.nbytes as usize / size_of::<usize>());
+    view.release(list.py());
+    // SAFETY: `array` is alive, and is aligned and contiguous words. The interpreter's lock keeps it from being resized.
+    let words = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address, len) } };
+    if (words.iter().fold(0, |all, word| all | word) as isize) < 0 {
+        return Err(invalid(format_args!("{what} must be from 0 to 2**63 - 1")));
+    }
+    body(words)
+}
+
+fn size(itemsize: Option<Object>) -> PyResult<usize> {
+    match itemsize.map_or(Ok(1), |size| natural(size, "itemsize", "a positive integer"))? {
+        0 => Err(invalid("itemsize must be a positive integer, not 0")),
+        size => Ok(size),
+    }
 }
 
 impl Layout {
-    /// `None` if the elements are contiguous, in row-major order.
-    pub fn of(shape: &[isize], strides: &[isize], itemsize: isize) -> PyResult<Option<Arc<Self>>> {
-        // The usual case is told apart without building anything.
-        let extend = |run: isize, (&len, &stride): (&isize, &isize)| (stride == run).then_some(run * len);
-        if shape.iter().zip(strides).rev().try_fold(itemsize, extend).is_some() {
-            return Ok(None);
-        }
-        Self::of_strided(shape, strides, itemsize)
+    fn new(layout: streamwire::Result<streamwire::Layout>) -> PyResult<Self> {
+        Ok(Self(layout.map_err(Error::from)?))
+    }
+}
+
+#[pymethods]
+impl Layout {
+    /// An array whose first item is at ``offset``, in row-major order.
+    ///
+    /// Strides may be negative, in any order, and for a source zero.
+    #[staticmethod]
+    #[pyo3(signature = (shape, strides, offset = None, *, itemsize = None))]
+    fn strided(
+        shape: Vec<Natural>,
+        strides: Object,
+        offset: Option<Object>,
+        itemsize: Option<Object>,
+    ) -> PyResult<Self> {
+        let (item, shape): (_, Vec<_>) = (size(itemsize)?, shape.iter().map(|len| len.0).collect());
+        let step = |stride: PyResult<Bound<PyAny>>| {
+            natural(&stride?, "a stride", "an integer of 64 bits")
+                .map(|step: isize| step.saturating_mul(item as isize))
+        };
+        let strides = strides.try_iter()?.map(step).collect::<PyResult<Vec<_>>>()?;
+        let first: usize =
+            offset.map_or(Ok(0), |offset| natural(offset, "offset", "an integer from 0 up"))?;
+        Self::new(streamwire::Layout::of_bytes(item, first.saturating_mul(item), &shape, &strides))
     }
 
-    #[cold]
-    fn of_strided(shape: &[isize], strides: &[isize], itemsize: isize) -> PyResult<Option<Arc<Self>>> {
-        let mut layout = Self { run: itemsize as usize, dimensions: SmallVec::new() };
-        for (&len, &stride) in shape.iter().zip(strides).rev().filter(|&(&len, _)| len != 1) {
-            match layout.dimensions.last_mut() {
-                None if stride == layout.run as isize => layout.run *= len as usize,
-                Some((inner, step)) if stride == *inner as isize * *step => *inner *= len as usize,
-                _ => layout.dimensions.push((len as usize, stride)),
-            }
-        }
-        if layout.dimensions.len() > MAX_DIMENSIONS {
-            return Err(invalid(format_args!(
-                "an array may have {MAX_DIMENSIONS} dimensions that are not contiguous"
-            )));
-        }
-        let is_empty = itemsize == 0 || shape.contains(&0);
-        Ok((!is_empty && !layout.dimensions.is_empty()).then(|| Arc::new(layout)))
-    }
-
-    /// Whether it has a stride of zero.
-    pub fn repeats(&self) -> bool {
-        self.dimensions.iter().any(|&(_, step)| step == 0)
-    }
-
-    /// From its lowest byte to its highest, relative to its first element.
-    pub fn extent(&self) -> Range<isize> {
-        let reaches = || self.dimensions.iter().map(|&(len, step)| (len as isize - 1) * step);
-        reaches().map(|reach| reach.min(0)).sum()
-            ..reaches().map(|reach| reach.max(0)).sum::<isize>() + self.run as isize
-    }
-
-    fn offset_of_run(&self, mut index: usize) -> isize {
-        let offsets = self.dimensions.iter().map(|&(len, step)| {
-            let position = index % len;
-            index /= len;
-            position as isize * step
+    /// Blocks that begin at ``starts`` and have ``lengths``, both NumPy arrays or lists. Neighbours move as one.
+    #[staticmethod]
+    #[pyo3(signature = (starts, lengths, *, itemsize = None))]
+    fn blocks(starts: Object, lengths: Object, itemsize: Option<Object>) -> PyResult<Self> {
+        let item = size(itemsize)?;
+        let starts = with_naturals(starts, "starts", |starts| {
+            Ok(starts.iter().map(|start| (start.saturating_mul(item), 0)).collect::<Vec<_>>())
         });
-        offsets.sum()
+        let mut blocks = starts?;
+        with_naturals(lengths, "lengths", |lengths| {
+            if lengths.len() != blocks.len() {
+                return Err(invalid(format_args!(
+                    "there are {} starts and {} lengths",
+                    blocks.len(),
+                    lengths.len()
+                )));
+            }
+            blocks.iter_mut().zip(lengths).for_each(|(block, len)| block.1 = len.saturating_mul(item));
+            Self::new(streamwire::Layout::blocks::<u8>(&blocks))
+        })
     }
-}
 
-impl Repack {
-    /// # Safety
-    /// Both arrays are alive in host memory, and nothing else uses these bytes of them in a conflicting way.
-    pub unsafe fn on_cpu(&self) {
-        // A length that is known here makes each copy one instruction.
-        let copy_row = match self.layout.run {
-            1 => Self::copy_row::<1>,
-            2 => Self::copy_row::<2>,
-            4 => Self::copy_row::<4>,
-            8 => Self::copy_row::<8>,
-            _ => Self::copy_row::<0>,
-        };
-        let (run, (row, _), mut at) = (self.layout.run, self.layout.dimensions[0], self.bytes.start);
-        while at < self.bytes.end {
-            let (index, into, left) = (at / run, at % run, self.bytes.end - at);
-            let place = self.array.wrapping_add_signed(self.layout.offset_of_run(index)) + into;
-            let whole = if into == 0 { (left / run).min(row - index % row) } else { 0 };
-            let (count, len) = if whole > 0 { (whole, run) } else { (1, left.min(run - into)) };
-            // SAFETY: these runs are within the bytes that the caller vouches for.
-            unsafe { (if whole > 0 { copy_row } else { Self::copy_row::<0> })(self, place, at, count, len) };
-            at += count * len;
+    /// Blocks of one ``length`` that begin at ``starts``. With a row's size as ``itemsize``, those are rows' numbers.
+    #[staticmethod]
+    #[pyo3(signature = (starts, length = None, *, itemsize = None))]
+    fn indexed(starts: Object, length: Option<Object>, itemsize: Option<Object>) -> PyResult<Self> {
+        let item = size(itemsize)?;
+        let len: usize = length.map_or(Ok(1), |len| natural(len, "length", "an integer from 0 up"))?;
+        with_naturals(starts, "starts", |starts| {
+            let starts: Vec<_> = starts.iter().map(|start| start.saturating_mul(item)).collect();
+            Self::new(streamwire::Layout::indexed::<u8>(&starts, len.saturating_mul(item)))
+        })
+    }
+
+    /// How many bytes it selects.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.nbytes()
+    }
+
+    /// The lowest byte that it selects, and the end of the highest.
+    #[getter]
+    fn bounds(&self) -> (usize, usize) {
+        (self.0.bounds().start, self.0.bounds().end)
+    }
+
+    /// These bytes of a contiguous array, without a copy. Every call but a channel's takes them as an array.
+    fn select(&self, array: Object) -> PyResult<Selection> {
+        if array.is_exact_instance_of::<Selection>() {
+            return Err(PyTypeError::new_err("a layout selects from an array, and not from a selection"));
         }
+        let selection = Selection { array: array.clone().unbind(), layout: self.0.clone() };
+        keep::releasing(array.py(), || selection.read(array.py(), false, None).map(drop)).map(|()| selection)
     }
 
-    /// Copies `count` runs of `len` bytes, which is `LEN` unless that is zero.
-    unsafe fn copy_row<const LEN: usize>(&self, place: usize, at: usize, count: usize, len: usize) {
-        let (len, step, unpacks) =
-            (if LEN == 0 { len } else { LEN }, self.layout.dimensions[0].1, self.unpacks);
-        for index in 0..count {
-            let (placed, packed) =
-                (place.wrapping_add_signed(index as isize * step), self.packed + at + index * len);
-            let (from, to) = if unpacks { (packed, placed) } else { (placed, packed) };
-            // SAFETY: the caller vouches for both, and the packed array is memory of its own.
-            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
-        }
+    fn __repr__(&self) -> String {
+        format!("<Layout of {} bytes within {:?}>", self.nbytes(), self.0.bounds())
     }
-
-    /// # Safety
-    /// The GPU may use these bytes of both arrays when the stream gets here.
-    pub unsafe fn on_gpu(&self, kernel: &CudaFunction, stream: &CudaStream) -> Result<()> {
-        const THREADS: u64 = 256;
-        let Layout { run, dimensions } = &*self.layout;
-        let Range { start, end } = self.bytes;
-        let all = dimensions
-            .iter()
-            .fold(self.array | self.packed | start | end | run | 16, |all, &(_, step)| all | step as usize);
-        let unit = 1u64 << all.trailing_zeros();
-        let mut strided = Strided {
-            array: self.array as u64,
-            packed: self.packed as u64,
-            first: start as u64 / unit,
-            end: end as u64 / unit,
-            run: *run as u64 / unit,
-            unit: unit as u32,
-            unpacks: self.unpacks.into(),
-            dimensions: dimensions.len() as u64,
-            steps: Default::default(),
-        };
-        for (entry, &(len, step)) in strided.steps.iter_mut().zip(dimensions) {
-            *entry = [len as i64, step as i64];
-        }
-        let blocks = (strided.end - strided.first).div_ceil(THREADS).clamp(1, 1 << 14) as u32;
-        stream.context().bind_to_thread()?;
-        let (function, arguments) = (kernel.cu_function(), &mut [(&raw mut strided).cast()]);
-        // SAFETY: the kernel takes this structure, and touches only the bytes that the caller vouches for.
-        Ok(unsafe {
-            result::launch_kernel(
-                function,
-                (blocks, 1, 1),
-                (THREADS as u32, 1, 1),
-                0,
-                stream.cu_stream(),
-                arguments,
-            )
-        }?)
-    }
-}
-
-/// Loading or unloading a module blocks while a stream waits for a peer, so it is loaded at the first join, for good.
-pub fn load_kernel(context: &Arc<CudaContext>) -> Result<&'static CudaFunction> {
-    static LOADED: Mutex<Vec<(usize, &CudaFunction)>> = Mutex::new(Vec::new());
-    let mut loaded = LOADED.lock();
-    if let Some(&(_, kernel)) = loaded.iter().find(|&&(ordinal, _)| ordinal == context.ordinal()) {
-        return Ok(kernel);
-    }
-    let module = context.load_module(Ptx::from_src(include_str!("../ptx/strided.sm_70.ptx")))?;
-    let kernel = &*Box::leak(Box::new(module.load_function("sw_repack")?));
-    loaded.push((context.ordinal(), kernel));
-    Ok(kernel)
 }

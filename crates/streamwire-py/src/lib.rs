@@ -1,6 +1,7 @@
 //! `streamwire._native`: the library's calls on Python objects. What depends on an array library is in the package's
 //! Python files. The doc comments of classes, methods and functions are their docstrings.
 
+mod anchor;
 mod argument;
 mod array;
 mod awaiting;
@@ -10,6 +11,8 @@ mod collective;
 mod comm;
 mod dlpack;
 mod error;
+mod grid;
+mod halo;
 mod keep;
 mod launch;
 mod layout;
@@ -18,12 +21,16 @@ mod memory;
 mod message;
 mod operand;
 mod package;
+mod packed;
 mod persistent;
 mod process;
 mod rank;
+mod region;
+mod remote;
 mod request;
 mod status;
 mod stream;
+mod strides;
 
 use pyo3::prelude::*;
 
@@ -38,7 +45,13 @@ mod _native {
     #[pymodule_export]
     use crate::dlpack::{make_capsule, read_capsule};
     #[pymodule_export]
+    use crate::grid::Grid;
+    #[pymodule_export]
+    use crate::halo::Halo;
+    #[pymodule_export]
     use crate::launch::{command, init, join, run_job};
+    #[pymodule_export]
+    use crate::layout::{Layout, Selection};
     #[pymodule_export]
     use crate::listen::{Listener, connect, listen};
     #[pymodule_export]
@@ -47,6 +60,10 @@ mod _native {
     use crate::persistent::{Persistent, match_all, prepare_all, start_all, try_match, try_prepare};
     #[pymodule_export]
     use crate::process::finalize;
+    #[pymodule_export]
+    use crate::region::Region;
+    #[pymodule_export]
+    use crate::remote::Remote;
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]

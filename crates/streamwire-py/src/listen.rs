@@ -41,7 +41,7 @@ impl Listener {
             Some(Timeout(limit)) => listener.accept_timeout(limit.unwrap_or(Duration::MAX)),
             None => listener.accept(),
         };
-        call(py, || Job::new(accept()?)).map(|job| Comm::of(&job))
+        call(py, || Ok(Job::new(accept()?))).map(|job| Comm::of(&job))
     }
 
     /// Free the port. A call of ``accept``, in any thread, raises ``Closed``.
@@ -87,6 +87,6 @@ pub fn connect(
     settings: Vec<(String, String)>,
 ) -> PyResult<Comm> {
     process::check_not_forked()?;
-    let job = call(py, || Job::new(streamwire::connect_with(&configure(&settings)?, address, secret)?))?;
+    let job = call(py, || Ok(Job::new(streamwire::connect_with(&configure(&settings)?, address, secret)?)))?;
     Ok(Comm::of(&job))
 }

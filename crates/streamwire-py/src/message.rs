@@ -1,4 +1,4 @@
-//! Sends, receives and exchanges.
+//! Sends, receives, exchanges and copies.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -47,7 +47,7 @@ impl Options<'_> {
                 Some(stream) => comm.on(stream).send(data.source(), peer, tag),
                 None => comm.send(data.source(), peer, tag),
             }?;
-            data.finish(&self.rank.job, &order, false)
+            data.finish(&order)
         })
     }
 
@@ -59,7 +59,7 @@ impl Options<'_> {
                 Some(stream) => comm.on(stream).recv(out.target(), peer, tag)?.into(),
                 None => comm.recv(out.target(), peer, tag)?.into(),
             };
-            out.finish(&self.rank.job, &order, true).map(|()| status)
+            out.finish(&order).map(|()| status)
         })
     }
 
@@ -72,7 +72,7 @@ impl Options<'_> {
                 Some(stream) => Pending::Stream(comm.on(stream).isend(data.buffer(), peer, tag)?),
                 None => Pending::Thread(comm.isend(data.buffer(), peer, tag)?),
             };
-            Ok(Request::new(&self.rank.job, pending, data, order, false))
+            Ok(Request::new(&self.rank.job, pending, data, order))
         })
     }
 
@@ -85,7 +85,25 @@ impl Options<'_> {
                 Some(stream) => Pending::Stream(comm.on(stream).irecv(out.buffer(), peer, tag)?),
                 None => Pending::Thread(comm.irecv(out.buffer(), peer, tag)?),
             };
-            Ok(Request::new(&self.rank.job, pending, out, order, true))
+            Ok(Request::new(&self.rank.job, pending, out, order))
+        })
+    }
+
+    pub fn copy(&self, from: &Bound<'_, PyAny>, into: &Bound<'_, PyAny>) -> PyResult<()> {
+        let arrays = [self.array(from, false)?, self.array(into, true)?];
+        call(from.py(), || {
+            let (comm, blocks) =
+                (self.rank.begin(self.timeout), operand::blocks_too(&self.stream, arrays.iter()));
+            let order = operand::common_order(&self.rank.job, &self.stream, arrays.iter())?;
+            // They may overlap, and so cannot be borrowed as slices.
+            let [from, into] = arrays.map(|array| self.operand(array, &order, Lasts::UntilWaitedFor));
+            let (from, into) = (from?, into?);
+            match order.stream() {
+                Some(stream) => comm.on(stream).copy(from.buffer(), into.buffer()),
+                None => comm.copy(from.buffer(), into.buffer()),
+            }?;
+            from.finish(&order).and(into.finish(&order))?;
+            if blocks { Order::Thread.wait_for(&order) } else { Ok(()) }
         })
     }
 
@@ -119,9 +137,7 @@ impl Options<'_> {
                 }
                 None => comm.exchange(sends, recvs)?.into_iter().map(Status::from).collect(),
             };
-            for (index, operand) in operands.into_iter().enumerate() {
-                operand.finish(job, &order, index >= to.len())?;
-            }
+            operands.into_iter().try_for_each(|operand| operand.finish(&order))?;
             if blocks {
                 Order::Thread.wait_for(&order)?;
             }

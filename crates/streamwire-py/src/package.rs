@@ -20,6 +20,9 @@ imports! {
     read = "_arrays"."read";
     readers = "_arrays"."READERS";
     stream_handle = "_arrays"."stream_handle";
+    current_stream = "_arrays"."current_stream";
+    form_of = "_arrays"."form_of";
+    integers = "_arrays"."integers";
     dtype_name = "_arrays"."dtype_name";
     describe = "_items"."describe";
     destinations = "_items"."destinations";

@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{RwLock, RwLockReadGuard};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use streamwire::OnStream;
 
+use crate::anchor::{Anchor, Producers};
 use crate::argument::{Timeout, natural};
 use crate::array::Array;
 use crate::awaiting::{Bell, Wakeups};
 use crate::error::{Result, invalid};
-use crate::operand::{self, Lasts, Strided};
 use crate::package;
 use crate::process::{Owned, call};
 use crate::rank::Rank;
@@ -27,10 +27,6 @@ struct End {
     rank: Rank,
     /// Written only to free it.
     request: RwLock<Core>,
-    sends: bool,
-    partitioned: bool,
-    /// With the partitions of this round that have been unpacked.
-    strided: Option<Mutex<(Option<Strided>, Vec<bool>)>>,
     bell: Arc<Bell>,
 }
 
@@ -41,18 +37,14 @@ struct End {
 #[pyclass(frozen, module = "streamwire")]
 pub struct Persistent {
     end: Owned<End>,
-    /// A device array, whose library is asked for its current stream at each call.
-    array: Mutex<Option<Py<PyAny>>>,
-    /// Tells the library of a receive's array that a round writes to it, if that keeps count.
-    write_marker: Mutex<Option<Py<PyAny>>>,
+    anchor: Anchor,
 }
 
 /// A request's part in one call.
 pub struct Step<'a> {
     end: &'a End,
     named: Option<Named>,
-    /// The array's own stream, and whether it waits for the call's.
-    producer: Option<(usize, bool)>,
+    producers: Producers,
 }
 
 /// Some requests, in one order.
@@ -65,57 +57,32 @@ impl End {
     fn core(&self) -> RwLockReadGuard<'_, Core> {
         self.request.read_recursive()
     }
+}
 
-    /// Packs a send's partitions, or unpacks those of a receive that are still packed.
-    fn repack(&self, order: &Order, partitions: Range<usize>) -> Result<()> {
-        let Some(mut guard) = self.strided.as_ref().map(Mutex::lock) else { return Ok(()) };
-        let (Some(strided), done) = &mut *guard else { return Ok(()) };
-        let (size, mut at) = (strided.packed.len() / done.len(), partitions.start);
-        // The library refuses what is out of range.
-        for run in done.get(partitions.clone()).unwrap_or_default().chunk_by(|one, next| one == next) {
-            if !run[0] {
-                strided.copy(&self.rank.job, order, at * size..(at + run.len()) * size, !self.sends)?;
-            }
-            at += run.len();
+/// Makes one call of the library's for some requests.
+pub fn call_in<T>(
+    rank: &Rank,
+    order: &Order,
+    timeout: Option<Timeout>,
+    requests: Vec<&Core>,
+    on_thread: impl FnOnce(Vec<&Core>) -> streamwire::Result<T>,
+    on_stream: impl FnOnce(OnStream<'_>, Vec<&Core>) -> streamwire::Result<T>,
+) -> Result<T> {
+    Ok(match (order.stream(), timeout) {
+        (Some(stream), _) => on_stream(rank.begin(timeout).on(stream), requests),
+        (None, None) => on_thread(requests),
+        (None, Some(Timeout(limit))) => {
+            let timed: Vec<_> = requests.iter().map(|one| one.with_timeout(limit)).collect();
+            on_thread(timed.iter().map(|one| &**one).collect())
         }
-        done.get_mut(partitions).unwrap_or_default().fill(true);
-        Ok(())
-    }
-
-    /// Those of these partitions that [`Self::repack`] would copy.
-    fn not_done(&self, partitions: &[Range<usize>]) -> Vec<usize> {
-        let Some(guard) = self.strided.as_ref().map(Mutex::lock) else { return Vec::new() };
-        let within = partitions.iter().flat_map(|range| range.start..range.end.min(guard.1.len()));
-        within.filter(|&partition| !guard.1[partition]).collect()
-    }
-
-    fn set_done(&self, partitions: impl IntoIterator<Item = usize>, done: bool) {
-        let Some(mut guard) = self.strided.as_ref().map(Mutex::lock) else { return };
-        partitions.into_iter().for_each(|partition| guard.1[partition] = done);
-    }
-
-    fn all(&self) -> Range<usize> {
-        0..self.core().partitions()
-    }
-
-    /// Like [`Self::repack`], for partitions that the thread has seen arrive.
-    fn unpack_now(&self, partitions: Range<usize>) -> Result<()> {
-        let memory = self
-            .strided
-            .as_ref()
-            .filter(|_| !self.sends)
-            .and_then(|both| both.lock().0.as_ref().map(|one| one.packed.memory()));
-        let Some(memory) = memory else { return Ok(()) };
-        let order = operand::aside(&self.rank.job, memory)?;
-        self.repack(&order, partitions).and_then(|()| Order::Thread.wait_for(&order))
-    }
+    }?)
 }
 
 impl Group<'_> {
     fn each(steps: Vec<Step<'_>>, mut act: impl FnMut(&Group<'_>) -> Result<()>) -> Result<()> {
         let mut groups: Vec<Group> = Vec::new();
         for step in steps {
-            let order = Order::of(&step.end.rank.job, &step.named, step.producer.map(|(stream, _)| stream))?;
+            let order = step.producers.order(&step.end.rank.job, &step.named)?;
             match groups
                 .iter_mut()
                 .find(|group| group.order.is(&order) && Arc::ptr_eq(&group.rank().job, &step.end.rank.job))
@@ -141,16 +108,9 @@ impl Group<'_> {
         on_stream: impl FnOnce(OnStream<'_>, Vec<&Core>) -> streamwire::Result<T>,
     ) -> Result<T> {
         let held: Vec<_> = self.steps.iter().map(|step| step.end.core()).collect();
-        Ok(match (self.order.stream(), timeout) {
-            (Some(stream), _) => {
-                on_stream(self.rank().begin(timeout).on(stream), held.iter().map(|one| &**one).collect())
-            }
-            (None, None) => on_thread(held.iter().map(|one| &**one).collect()),
-            (None, Some(Timeout(limit))) => {
-                let timed: Vec<_> = held.iter().map(|one| one.with_timeout(limit)).collect();
-                on_thread(timed.iter().map(|one| &**one).collect())
-            }
-        }?)
+        let Some(first) = self.steps.first() else { return Ok(on_thread(Vec::new())?) };
+        let requests = held.iter().map(|one| &**one).collect();
+        call_in(&first.end.rank, &self.order, timeout, requests, on_thread, on_stream)
     }
 
     /// Marks one range of the first request's partitions, or several single ones.
@@ -167,43 +127,21 @@ impl Group<'_> {
     }
 
     fn follow_producers(&self) -> Result<()> {
-        let follow = |step: &Step| {
-            operand::follow(&step.end.rank.job, step.producer.map(|(stream, _)| stream), &self.order)
-        };
-        self.steps.iter().try_for_each(|step| follow(step).map(drop))
+        self.steps.iter().try_for_each(|step| step.producers.lead(&step.end.rank.job, &self.order))
     }
 
-    /// Unpacks what has arrived, and lets the arrays' own streams wait for it.
-    fn deliver(&self, partitions: impl Fn(&End) -> Range<usize>) -> Result<()> {
-        for Step { end, producer, .. } in &self.steps {
-            if !end.sends {
-                end.repack(&self.order, partitions(end))?;
-            }
-            if let &Some((stream, true)) = producer
-                && !self.order.is_captured()?
-            {
-                Order::Cuda(end.rank.job.stream(stream)?).wait_for(&self.order)?;
-            }
-        }
-        Ok(())
+    /// Lets the arrays' own streams wait for what has arrived.
+    fn deliver(&self) -> Result<()> {
+        self.steps
+            .iter()
+            .try_for_each(|step| step.producers.follow(&step.end.rank.job, &self.order, &step.named))
     }
 }
 
 fn start(steps: Vec<Step<'_>>, timeout: Option<Timeout>) -> Result<()> {
     Group::each(steps, |group| {
         group.follow_producers()?;
-        // The library refuses those that are active.
-        let ends = group.steps.iter().map(|step| step.end);
-        let strided: Vec<_> = ends.filter(|end| end.strided.is_some() && !end.core().is_active()).collect();
-        let pack = |end: &&End| {
-            end.set_done(end.all(), false);
-            end.repack(&group.order, if end.sends && !end.partitioned { end.all() } else { 0..0 })
-        };
-        let started = strided.iter().try_for_each(pack).and_then(|()| {
-            group.call(timeout, |all| streamwire::start_all(all), |on, all| on.start_all(all))
-        });
-        // A later wait must not unpack an old round.
-        started.inspect_err(|_| strided.iter().for_each(|end| end.set_done(end.all(), true)))
+        group.call(timeout, |all| streamwire::start_all(all), |on, all| on.start_all(all))
     })
 }
 
@@ -216,7 +154,7 @@ fn prepare(steps: Vec<Step<'_>>, timeout: Option<Timeout>) -> Result<()> {
 pub fn wait(steps: Vec<Step<'_>>, timeout: Option<Timeout>) -> Result<()> {
     Group::each(steps, |group| {
         group.call(timeout, |all| streamwire::wait_all(all), |on, all| on.wait_all(all))?;
-        group.deliver(End::all)
+        group.deliver()
     })
 }
 
@@ -232,55 +170,30 @@ impl Persistent {
         let partitions = partitions
             .map(|count| natural::<usize>(count, "partitions", "a positive integer"))
             .transpose()?;
-        let array = Array::of(object, !sends, None)?;
-        let on_device = array.producer.is_some();
+        let (array, mut anchor) = (Array::of(object, !sends, None)?, Anchor::default());
+        anchor.add(object, &array, !sends)?;
         let end = call(object.py(), || {
-            let (comm, (buffer, strided)) =
-                (&rank.comm, operand::contiguous(&rank.job, array, &Order::Thread, Lasts::ForGood)?);
+            let (comm, buffer) = (&rank.comm, array.into_buffer()?);
             let request = match (sends, partitions) {
                 (true, None) => comm.send_init(&buffer, peer, tag),
                 (false, None) => comm.recv_init(&buffer, peer, tag),
                 (true, Some(count)) => comm.psend_init(&buffer, count, peer, tag),
                 (false, Some(count)) => comm.precv_init(&buffer, count, peer, tag),
             }?;
-            // Nothing comes from the null peer, and so nothing is unpacked.
-            let strided = strided.filter(|_| peer.is_some());
-            let strided =
-                strided.map(|strided| Mutex::new((Some(strided), vec![true; request.partitions()])));
-            Ok(End {
-                rank: rank.clone(),
-                request: RwLock::new(request),
-                sends,
-                partitioned: partitions.is_some(),
-                strided,
-                bell: Arc::default(),
-            })
+            Ok(End { rank: rank.clone(), request: RwLock::new(request), bell: Arc::default() })
         })?;
-        let array = Mutex::new(on_device.then(|| object.clone().unbind()));
-        let write_marker =
-            if sends { None } else { package::write_marker(object.py())?.call1((object,))?.extract()? };
-        Ok(Self { end: Owned::new(end), array, write_marker: Mutex::new(write_marker) })
-    }
-
-    fn mark_written(&self, py: Python<'_>) -> PyResult<()> {
-        let marker = self.write_marker.lock().as_ref().map(|marker| marker.bind(py).clone());
-        marker.map_or(Ok(()), |marker| marker.call0().map(drop))
+        Ok(Self { end: Owned::new(end), anchor })
     }
 
     pub fn step(&self, py: Python<'_>, named: &Option<Named>) -> PyResult<Step<'_>> {
-        let end = self.end.get()?;
-        let object = self.array.lock().as_ref().map(|array| array.bind(py).clone());
-        let array = object.map(|object| Array::of(&object, false, Named::handle(named))).transpose()?;
-        let producer = array.and_then(|array| Some((array.producer?, array.orders_both_ways())));
-        Ok(Step { end, named: named.clone(), producer })
+        Ok(Step { end: self.end.get()?, named: named.clone(), producers: self.anchor.producers(py, named)? })
     }
 
     /// Ends the round if it is over, from the thread. If not, `waker` is woken when it is worth asking again.
     pub fn is_over(&self, waker: Option<&Waker>) -> Result<bool> {
         let end = self.end.get()?;
         let (core, waker) = (end.core(), waker.and_then(|waker| end.bell.enlist(Some(waker))));
-        let over = waker.map_or_else(|| core.test(), |waker| core.poll(&waker))?.is_some();
-        (if over { end.unpack_now(end.all()) } else { Ok(()) }).map(|()| over)
+        Ok(waker.map_or_else(|| core.test(), |waker| core.poll(&waker))?.is_some())
     }
 
     pub fn last_status(&self) -> Result<Status> {
@@ -297,16 +210,7 @@ impl Persistent {
         let step = self.step(py, &stream)?;
         call(py, || {
             Group::each(vec![step], |group| {
-                group.follow_producers()?;
-                let end = group.steps[0].end;
-                let fresh = if end.sends { end.not_done(&partitions) } else { Vec::new() };
-                let pack = |range: &Range<usize>| {
-                    if end.sends { end.repack(&group.order, range.clone()) } else { Ok(()) }
-                };
-                let marked =
-                    partitions.iter().try_for_each(pack).and_then(|()| group.mark(&partitions, timeout));
-                // They may change before they are marked again.
-                marked.inspect_err(|_| end.set_done(fresh, false))
+                group.follow_producers().and_then(|()| group.mark(&partitions, timeout))
             })
         })
     }
@@ -344,7 +248,7 @@ impl Persistent {
     #[pyo3(signature = (*, stream = None, timeout = None))]
     fn start(&self, py: Python<'_>, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<()> {
         let step = self.step(py, &stream)?;
-        self.mark_written(py)?;
+        self.anchor.mark_written(py)?;
         call(py, || start(vec![step], timeout))
     }
 
@@ -388,15 +292,15 @@ impl Persistent {
     /// Whether what follows may use a partition. A stream is made to wait for it, so there the answer is True.
     #[pyo3(signature = (partition, *, stream = None, timeout = None))]
     fn parrived(&self, partition: Object, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<bool> {
-        let (step, range, mut arrived) = (self.step(partition.py(), &stream)?, one(partition)?, false);
+        let (step, index, mut arrived) = (self.step(partition.py(), &stream)?, index(partition)?, false);
         call(partition.py(), || {
             Group::each(vec![step], |group| {
                 arrived = group.call(
                     timeout,
-                    |all| all[0].parrived(range.start),
-                    |on, all| on.parrived(all[0], range.start).map(|()| true),
+                    |all| all[0].parrived(index),
+                    |on, all| on.parrived(all[0], index).map(|()| true),
                 )?;
-                if arrived { group.deliver(|_| range.clone()) } else { Ok(()) }
+                if arrived { group.deliver() } else { Ok(()) }
             })
         })?;
         Ok(arrived)
@@ -404,11 +308,8 @@ impl Persistent {
 
     /// Whether a partition has arrived by now, whatever memory it is in. It never waits.
     fn has_arrived(&self, partition: Object) -> PyResult<bool> {
-        let (end, range) = (self.end.get()?, one(partition)?);
-        call(partition.py(), || {
-            let arrived = end.core().parrived(range.start)?;
-            (if arrived { end.unpack_now(range) } else { Ok(()) }).map(|()| arrived)
-        })
+        let (end, index) = (self.end.get()?, index(partition)?);
+        call(partition.py(), || Ok(end.core().parrived(index)?))
     }
 
     /// End the round: make the stream wait until it is over, or block the thread.
@@ -426,7 +327,7 @@ impl Persistent {
             let core = end.core();
             let status =
                 timeout.map_or_else(|| core.wait(), |Timeout(limit)| core.with_timeout(limit).wait())?;
-            end.unpack_now(end.all()).map(|()| status.into())
+            Ok(status.into())
         })
     }
 
@@ -444,11 +345,6 @@ impl Persistent {
     /// Call it before the first start. The device array has to be contiguous.
     fn device_handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let end = self.end.get()?;
-        if end.strided.is_some() {
-            return Err(invalid(
-                "kernels cannot mark or await the partitions of an array that is not contiguous",
-            ));
-        }
         let handle = call(py, || Ok(end.core().device_handle()?))?;
         package::handle_argument(py)?.call1((PyBytes::new(py, bytemuck::bytes_of(&handle)),))
     }
@@ -456,17 +352,8 @@ impl Persistent {
     /// Let go of the array, or raise if a round is active. Rounds that are queued finish first.
     fn free(&self, py: Python<'_>) -> PyResult<()> {
         let end = self.end.get()?;
-        call(py, || {
-            end.request
-                .try_write()
-                .ok_or_else(|| invalid("free: another thread is in a call on the request"))?
-                .free()?;
-            drop(end.strided.as_ref().map(|strided| strided.lock().0.take()));
-            Ok(())
-        })?;
-        let references = [&self.array, &self.write_marker].map(|reference| reference.lock().take());
-        drop(references);
-        Ok(())
+        let busy = || invalid("free: another thread is in a call on the request");
+        call(py, || Ok(end.request.try_write().ok_or_else(busy)?.free()?)).map(|()| self.anchor.release())
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -495,8 +382,13 @@ fn on_thread<T: Send>(
     act: impl FnOnce(Vec<&Core>) -> streamwire::Result<T> + Send,
 ) -> PyResult<T> {
     let (py, requests) = (requests.py(), several(requests)?);
-    let step =
-        |request| Ok(Step { end: Py::<Persistent>::get(request).end.get()?, named: None, producer: None });
+    let step = |request| {
+        Ok(Step {
+            end: Py::<Persistent>::get(request).end.get()?,
+            named: None,
+            producers: Producers::default(),
+        })
+    };
     let steps = requests.iter().map(step).collect::<PyResult<_>>()?;
     call(py, || {
         Group { order: Order::Thread, steps }.call(timeout, act, |_, _| unreachable!("it has no stream"))
@@ -508,7 +400,7 @@ fn on_thread<T: Send>(
 #[pyo3(signature = (requests, *, stream = None, timeout = None))]
 pub fn start_all(requests: Object, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<()> {
     let (py, requests) = (requests.py(), several(requests)?);
-    requests.iter().try_for_each(|request| request.get().mark_written(py))?;
+    requests.iter().try_for_each(|request| request.get().anchor.mark_written(py))?;
     ordered(py, &requests, stream, |steps| start(steps, timeout))
 }
 

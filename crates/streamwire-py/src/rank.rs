@@ -1,16 +1,15 @@
 //! What the calls of a communicator, and of its requests and channels, have in common.
 
 use std::borrow::Cow;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use streamwire::cudarc::driver::{CudaFunction, CudaStream};
-use streamwire::{Buffer, Comm, CpuStream, Memory};
+use streamwire::cudarc::driver::CudaStream;
+use streamwire::{Buffer, Comm, Memory};
 
 use crate::argument::Timeout;
 use crate::error::{Result, invalid};
 use crate::keep::Keep;
-use crate::layout;
 use crate::stream::Order;
 
 /// How many wrappers of CUDA streams, and how many scratch arrays, are kept.
@@ -20,11 +19,9 @@ const KEPT: usize = 16;
 pub struct Job {
     /// The job's own communicator.
     pub comm: Comm,
-    pub kernel: Option<&'static CudaFunction>,
     streams: Mutex<Vec<Arc<CudaStream>>>,
     /// Each with the stream that used it last, on which it is free at once. The oldest is first.
     scratch: Mutex<Vec<(Order, Buffer<u8>)>>,
-    worker: OnceLock<CpuStream>,
 }
 
 /// One communicator.
@@ -42,10 +39,8 @@ impl Rank {
 }
 
 impl Job {
-    pub fn new(comm: Comm) -> Result<Arc<Self>> {
-        let kernel = comm.device().map(layout::load_kernel).transpose()?;
-        let (streams, scratch, worker) = Default::default();
-        Ok(Arc::new(Self { comm, kernel, streams, scratch, worker }))
+    pub fn new(comm: Comm) -> Arc<Self> {
+        Arc::new(Self { comm, streams: Mutex::default(), scratch: Mutex::default() })
     }
 
     /// Lets go of large arrays whose transfers are over, so that the program can use their memory again.
@@ -72,14 +67,6 @@ impl Job {
         streams.truncate(KEPT - 1);
         streams.insert(0, Arc::clone(&stream));
         Ok(stream)
-    }
-
-    /// Runs the copies of host arrays that are ordered by CUDA streams.
-    pub fn worker(&self) -> Result<&CpuStream> {
-        match self.worker.get() {
-            Some(worker) => Ok(worker),
-            None => Ok(CpuStream::new().map(|new| self.worker.get_or_init(|| new))?),
-        }
     }
 
     /// Memory that the program orders, and whose zeroing is over.

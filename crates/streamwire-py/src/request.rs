@@ -2,12 +2,12 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use streamwire::{Buffer, StreamRequest, Whereabouts};
+use streamwire::StreamRequest;
 
 use crate::argument::Timeout;
 use crate::awaiting::{self, Bell, Wakeups};
@@ -27,16 +27,6 @@ pub enum Pending {
     Over(streamwire::Result<streamwire::Status>),
 }
 
-/// Tells that a stream has come to the point where it was kept.
-struct Passed(Arc<AtomicBool>, Arc<Bell>);
-
-impl Drop for Passed {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Release);
-        self.1.ring();
-    }
-}
-
 struct State {
     job: Arc<Job>,
     /// `None` only within a call.
@@ -44,16 +34,13 @@ struct State {
     /// Until what follows the transfer is queued or done.
     operand: Option<Operand>,
     order: Order,
-    receives: bool,
-    /// Whether the array has been unpacked, once that is queued.
-    unpacked: Option<Arc<AtomicBool>>,
     bell: Arc<Bell>,
 }
 
 /// A transfer that has been started. It can be awaited, under asyncio.
 ///
 /// Dropping one that a stream orders is the same as ``wait``. Dropping a thread's receive withdraws it if it has no
-/// message yet, and fills an array that is not contiguous only if all of the message has come.
+/// message yet.
 #[pyclass(frozen, module = "streamwire")]
 pub struct Request {
     state: Owned<Mutex<State>>,
@@ -74,13 +61,8 @@ impl State {
     /// The thread has seen the transfer end.
     fn conclude(&mut self, outcome: streamwire::Result<streamwire::Status>) -> Result<streamwire::Status> {
         self.pending = Some(Pending::Over(outcome.clone()));
-        let (operand, status) = (self.operand.take(), outcome?);
-        match (operand, &self.order) {
-            (Some(operand), Order::Thread) => operand.finish(&self.job, &self.order, self.receives)?,
-            (Some(operand), _) => operand.finish_now(&self.job, self.receives)?,
-            (None, _) => {}
-        }
-        Ok(status)
+        self.operand = None;
+        Ok(outcome?)
     }
 
     /// Makes its stream wait, if it has one and that has not been done.
@@ -94,17 +76,7 @@ impl State {
             Ok(receipt) => self.pending = Some(Pending::Ordered(Arc::new(receipt))),
             Err(error) => return self.conclude(Err(error)).map(drop),
         }
-        let (Some(operand), Some(stream)) = (self.operand.take(), self.order.stream()) else { return Ok(()) };
-        let unpacks = self.receives && operand.is_strided();
-        operand.finish(&self.job, &self.order, self.receives)?;
-        if unpacks {
-            let passed = Passed(Arc::clone(self.unpacked.insert(Arc::default())), Arc::clone(&self.bell));
-            // SAFETY: it has no bytes.
-            let marker =
-                unsafe { Buffer::<u8>::from_owner(std::ptr::null_mut(), 0, Whereabouts::Host, passed) }?;
-            self.job.comm.on(stream).keep(&marker)?;
-        }
-        Ok(())
+        self.operand.take().map_or(Ok(()), |operand| operand.finish(&self.order))
     }
 
     fn poll(&mut self, waker: Option<&Waker>) -> Option<Result<streamwire::Status>> {
@@ -122,45 +94,33 @@ impl State {
             (Pending::Ordered(receipt), None) => receipt.test().transpose(),
             (Pending::Ordered(receipt), Some(context)) => ready(Pin::new(&mut &**receipt).poll(context)),
         }?;
-        if let Some(unpacked) = self.unpacked.as_ref().filter(|_| outcome.is_ok()) {
-            self.job.comm.tidy();
-            unpacked.load(Ordering::Acquire).then_some(())?;
-        }
         Some(self.conclude(outcome))
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        let (Some(pending), Some(operand)) = (self.pending.take(), self.operand.take()) else { return };
-        let unpacks = self.receives && operand.is_strided();
-        let finish = || {
-            match pending {
-                // That makes its stream wait, and leaves a failure to the next call.
-                Pending::Stream(request) => drop(request),
-                Pending::Thread(mut request) => {
-                    if request.test()?.is_none() {
-                        return Ok(());
-                    }
-                }
-                Pending::Ordered(_) | Pending::Over(_) => return Ok(()),
-            }
-            operand.finish(&self.job, &self.order, self.receives)
+        let Some(Pending::Stream(request)) =
+            self.pending.take_if(|pending| matches!(pending, Pending::Stream(_)))
+        else {
+            return;
         };
-        if unpacks || !matches!(self.order, Order::Thread) {
-            process::guard_thread();
-            Python::attach(|py| {
-                let finished = py.detach(finish);
-                finished.unwrap_or_else(|error: Error| PyErr::from(error).write_unraisable(py, None));
-            });
-        }
+        let finish = || {
+            // That makes its stream wait, and leaves a failure to the next call.
+            drop(request);
+            self.operand.take().map_or(Ok(()), |operand| operand.finish(&self.order))
+        };
+        process::guard_thread();
+        Python::attach(|py| {
+            py.detach(finish).unwrap_or_else(|error: Error| PyErr::from(error).write_unraisable(py, None));
+        });
     }
 }
 
 impl Request {
-    pub fn new(job: &Arc<Job>, pending: Pending, operand: Operand, order: Order, receives: bool) -> Self {
+    pub fn new(job: &Arc<Job>, pending: Pending, operand: Operand, order: Order) -> Self {
         let (job, pending, operand) = (Arc::clone(job), Some(pending), Some(operand));
-        let state = State { job, pending, operand, order, receives, unpacked: None, bell: Arc::default() };
+        let state = State { job, pending, operand, order, bell: Arc::default() };
         Self { state: Owned::new(Mutex::new(state)), reported: AtomicBool::new(false) }
     }
 

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use streamwire::{MemoryKind, Receipt};
 
+use crate::argument;
 use crate::error::invalid;
-use crate::package;
 use crate::process::{Owned, call};
 
 enum Known {
@@ -51,7 +50,7 @@ impl Status {
     /// The rank that sent it, or ``NULL``.
     #[getter]
     fn source<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.matched(py)?.source.map_or_else(|| package::null(py).cloned(), |rank| rank.into_bound_py_any(py))
+        argument::peer(py, self.matched(py)?.source)
     }
 
     /// Its tag.
