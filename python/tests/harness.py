@@ -35,7 +35,7 @@ def all_cases():
     }
 
 
-def run_cases(name):
+def run_cases(name, titles):
     """Be one rank. Return each case's traceback, or None."""
     from kits import KITS
 
@@ -43,7 +43,7 @@ def run_cases(name):
     importlib.import_module(kit.library)
     world = sw.init(device=None if kit.gpu else "cpu", timeout=10)
     for title, function in all_cases().items():
-        if function.suits(name, kit):
+        if title in titles:
             comm = world.dup(timeout=60)
             try:
                 function(comm, kit)

@@ -178,6 +178,9 @@ def test_join_uses_the_programs_allgather():
 
 
 WAITS = {
+    "region": "comm.register(out).wait()",
+    "any signal": "comm.register(out, 2).wait_any()",
+    "halo": "(halo := comm.halo([np.zeros(3)], comm.grid([2]))).start(); halo.wait()",
     "recv": "comm.recv(out, 1)",
     "send": "comm.send(np.zeros(1 << 20), 1)",
     "probe": "comm.probe(1)",
