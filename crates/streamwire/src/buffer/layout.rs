@@ -29,8 +29,8 @@ pub struct Layout {
     pub(crate) shape: Option<Arc<Shape>>,
 }
 
-fn in_bytes<T>(elements: usize) -> u64 {
-    (elements as u64).saturating_mul(size_of::<T>() as u64)
+fn in_bytes(item: usize, elements: usize) -> u64 {
+    (elements as u64).saturating_mul(item as u64)
 }
 
 impl Layout {
@@ -76,17 +76,25 @@ impl Layout {
 
     /// Blocks, each given as `(start, len)`. Neighbours move as one.
     pub fn blocks<T>(blocks: &[(usize, usize)]) -> Result<Self> {
-        Self::new(Placed::blocks(
-            blocks.iter().map(|&(start, len)| (in_bytes::<T>(start), in_bytes::<T>(len))),
-        ))
+        Self::blocks_of(size_of::<T>(), blocks.iter().copied())
+    }
+
+    /// Like [`Self::blocks`], in elements of `item` bytes each.
+    pub fn blocks_of(item: usize, blocks: impl ExactSizeIterator<Item = (usize, usize)>) -> Result<Self> {
+        Self::new(Placed::blocks(blocks.map(|(start, len)| (in_bytes(item, start), in_bytes(item, len)))))
     }
 
     /// Blocks of `len` elements each, by their starts. It takes less time to make than [`Self::blocks`].
     pub fn indexed<T>(starts: &[usize], len: usize) -> Result<Self> {
-        let offsets = || starts.iter().map(|&start| in_bytes::<T>(start)).collect();
+        Self::indexed_of(size_of::<T>(), starts, len)
+    }
+
+    /// Like [`Self::indexed`], in elements of `item` bytes each.
+    pub fn indexed_of(item: usize, starts: &[usize], len: usize) -> Result<Self> {
+        let offsets = || starts.iter().map(|&start| in_bytes(item, start)).collect();
         let is_within_limit = starts.len() <= MAX_BLOCKS;
         Self::new(if is_within_limit {
-            Placed::even(in_bytes::<T>(len), offsets())
+            Placed::even(in_bytes(item, len), offsets())
         } else {
             Err(Flaw::TooManyBlocks)
         })
