@@ -46,7 +46,8 @@ def train(comm: sw.Comm) -> None:
         (model(probe) - 1).square().mean().backward()
         with torch.no_grad():
             for name, weight in model.named_parameters():
-                weight -= 0.003 * weight.grad  # type: ignore[operator]
+                assert weight.grad is not None
+                weight.sub_(weight.grad, alpha=0.003)
                 remotes[name].put(weight, signal=0)
             own = model(probe)
             torch.testing.assert_close(server.recv(), own)

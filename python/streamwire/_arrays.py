@@ -242,7 +242,7 @@ def integers(items: Any, what: str) -> np.ndarray[Any, Any]:
         raise TypeError(f"{what} must be integers of at most 64 bits, not {given.dtype}")
     if given.ndim != 1:
         raise ValueError(f"{what} must have one dimension, not {given.ndim}")
-    return np.require(given, np.int64, "CA")
+    return np.require(given, np.int64, ["C", "A"])
 
 
 def handle_argument(handle: bytes) -> np.ndarray[Any, Any]:

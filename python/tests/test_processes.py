@@ -219,6 +219,27 @@ def test_ctrl_c_ends_a_wait(wait, tmp_path):
     assert run(program, 2).stdout == "interrupted\n"
 
 
+def test_a_wait_for_a_signal_fails_when_its_sender_dies():
+    program = """
+        comm = sw.init()
+        if comm.rank == 1:
+            remote = comm.attach(comm.channel(0).recv())
+            remote.put(b"a", signal=0)
+            remote.flush()
+            os._exit(0)
+        region = comm.register(board := bytearray(1))
+        comm.channel(1).send(region.key)
+        region.wait()
+        try:
+            region.wait()
+        except sw.PeerLost as error:
+            region.close()
+            print(board.decode(), "rank 1" in str(error), flush=True)
+        os._exit(0)
+    """
+    assert run(program, 2).stdout == "a True\n"
+
+
 def test_ctrl_c_while_a_message_arrives_loses_nothing():
     program = """
         channel, stream, gate = sw.init().channel(0), sw.CpuStream(), threading.Event()

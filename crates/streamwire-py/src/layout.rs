@@ -43,7 +43,7 @@ fn with_naturals<T>(list: Object, what: &str, body: impl FnOnce(&[usize]) -> PyR
     let view = View::of(&array, false)?;
     let (address, len) = (view.address.cast::<usize>(), view.nbytes as usize / size_of::<usize>());
     view.release(list.py());
-    // SAFETY: `array` is alive, and is aligned and contiguous words. The interpreter's lock keeps it from being resized.
+    // SAFETY: `array` is alive, and is aligned and contiguous words. NumPy does not resize one that is referred to.
     let words = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address, len) } };
     if (words.iter().fold(0, |all, word| all | word) as isize) < 0 {
         return Err(invalid(format_args!("{what} must be from 0 to 2**63 - 1")));
@@ -93,20 +93,20 @@ impl Layout {
     #[pyo3(signature = (starts, lengths, *, itemsize = None))]
     fn blocks(starts: Object, lengths: Object, itemsize: Option<Object>) -> PyResult<Self> {
         let item = size(itemsize)?;
-        let starts = with_naturals(starts, "starts", |starts| {
-            Ok(starts.iter().map(|start| (start.saturating_mul(item), 0)).collect::<Vec<_>>())
-        });
-        let mut blocks = starts?;
-        with_naturals(lengths, "lengths", |lengths| {
-            if lengths.len() != blocks.len() {
-                return Err(invalid(format_args!(
-                    "there are {} starts and {} lengths",
-                    blocks.len(),
-                    lengths.len()
-                )));
-            }
-            blocks.iter_mut().zip(lengths).for_each(|(block, len)| block.1 = len.saturating_mul(item));
-            Self::new(streamwire::Layout::blocks::<u8>(&blocks))
+        with_naturals(starts, "starts", |starts| {
+            with_naturals(lengths, "lengths", |lengths| {
+                if lengths.len() != starts.len() {
+                    return Err(invalid(format_args!(
+                        "there are {} starts and {} lengths",
+                        starts.len(),
+                        lengths.len()
+                    )));
+                }
+                Self::new(streamwire::Layout::blocks_of(
+                    item,
+                    starts.iter().copied().zip(lengths.iter().copied()),
+                ))
+            })
         })
     }
 
@@ -116,10 +116,7 @@ impl Layout {
     fn indexed(starts: Object, length: Option<Object>, itemsize: Option<Object>) -> PyResult<Self> {
         let item = size(itemsize)?;
         let len: usize = length.map_or(Ok(1), |len| natural(len, "length", "an integer from 0 up"))?;
-        with_naturals(starts, "starts", |starts| {
-            let starts: Vec<_> = starts.iter().map(|start| start.saturating_mul(item)).collect();
-            Self::new(streamwire::Layout::indexed::<u8>(&starts, len.saturating_mul(item)))
-        })
+        with_naturals(starts, "starts", |starts| Self::new(streamwire::Layout::indexed_of(item, starts, len)))
     }
 
     /// How many bytes it selects.

@@ -294,8 +294,8 @@ def memory_that_cannot_be_shared_is_refused(comm, kit):
 KERNEL = """
 #include "streamwire_region.cuh"
 
-extern "C" __global__ void trade(sw_remote_handle remote, sw_region_handle region, int* data, volatile int* board,
-                                 int* right) {
+extern "C" __global__ void trade(sw_remote_handle remote, sw_region_handle region, int* data,
+                                 volatile int* board, int* right) {
   for (int round = 1; round <= 5; round++) {
     data[threadIdx.x] = 100 * round + threadIdx.x;
     if (sw_put_signal_block(remote, data, blockDim.x * sizeof(int), 0, 0) < 0) return;
