@@ -53,6 +53,7 @@ impl View {
         }
     }
 
+    #[expect(clippy::boxed_local, reason = "a view may point into itself, and so must not move")]
     pub fn release(mut self: Box<Self>, _attached: Python<'_>) {
         // SAFETY: the thread is attached, and the view is released once.
         unsafe { PyBuffer_Release(&raw mut *self) }

@@ -110,7 +110,13 @@ impl Region {
     }
 
     fn forget(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || Ok(self.core.get()?.lock().take()).map(drop)).map(|()| self.anchor.release())
+        let core = self.core.get()?.lock().take();
+        call(py, || {
+            drop(core);
+            Ok(())
+        })?;
+        self.anchor.release();
+        Ok(())
     }
 }
 
