@@ -21,7 +21,6 @@ TARGETS = [
     ("kernels/faces.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/staggered.cu", (70,), "crates/streamwire-cli/ptx"),
-    ("kernels/strided.cu", (70,), "crates/streamwire-py/ptx"),
     ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
 ]
 

@@ -178,6 +178,9 @@ def test_join_uses_the_programs_allgather():
 
 
 WAITS = {
+    "region": "comm.register(out).wait()",
+    "any signal": "comm.register(out, 2).wait_any()",
+    "halo": "(halo := comm.halo([np.zeros(3)], comm.grid([2]))).start(); halo.wait()",
     "recv": "comm.recv(out, 1)",
     "send": "comm.send(np.zeros(1 << 20), 1)",
     "probe": "comm.probe(1)",
@@ -214,6 +217,27 @@ def test_ctrl_c_ends_a_wait(wait, tmp_path):
         os._exit(0)
     """
     assert run(program, 2).stdout == "interrupted\n"
+
+
+def test_a_wait_for_a_signal_fails_when_its_sender_dies():
+    program = """
+        comm = sw.init()
+        if comm.rank == 1:
+            remote = comm.attach(comm.channel(0).recv())
+            remote.put(b"a", signal=0)
+            remote.flush()
+            os._exit(0)
+        region = comm.register(board := bytearray(1))
+        comm.channel(1).send(region.key)
+        region.wait()
+        try:
+            region.wait()
+        except sw.PeerLost as error:
+            region.close()
+            print(board.decode(), "rank 1" in str(error), flush=True)
+        os._exit(0)
+    """
+    assert run(program, 2).stdout == "a True\n"
 
 
 def test_ctrl_c_while_a_message_arrives_loses_nothing():
