@@ -10,5 +10,6 @@
 
 pub use libloading;
 
+pub mod hwloc;
 pub mod pmix;
 pub mod ucx;
