@@ -3,7 +3,9 @@
 mod bench;
 mod info;
 mod output;
+mod place;
 mod run;
+mod topo;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -30,6 +32,10 @@ enum Command {
     Bench(bench::Bench),
     /// Show what was found, what is missing, and the path that each kind of transfer would take
     Info(info::Info),
+    /// Show the machine as a graph of its CPUs, GPUs, NICs and memories
+    Topo(topo::Topo),
+    /// Place the stages of a computation on the machine (experimental)
+    Place(place::Place),
 }
 
 /// How to start this command again, and the arguments that it has now.
@@ -52,6 +58,8 @@ pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Run(run) => Ok(run.execute()),
         Command::Bench(bench) => bench.execute(),
         Command::Info(info) => info.execute().map(|()| 0),
+        Command::Topo(topo) => topo.execute().map(|()| 0),
+        Command::Place(place) => place.execute().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "streamwire: {error}");

@@ -10,7 +10,11 @@ use crate::Result;
 
 /// Prints a document for a program or for a person. A reader that has left, as `head` does, is no error.
 pub fn print(document: &(impl Serialize + Display), json: bool) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(document)? + "\n" } else { document.to_string() };
+    write(&if json { serde_json::to_string_pretty(document)? + "\n" } else { document.to_string() })
+}
+
+/// Like [`print`], for text that is ready.
+pub fn write(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot print: {error}").into()),
         _ => Ok(()),

@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 
 const PREFIX: &str = "STREAMWIRE_";
 /// Variables with the prefix that are not settings: the launcher's, and those of the test suites.
-const OTHER_VARIABLES: [&str; 8] =
-    ["PMIX_LIBRARY", "RENDEZVOUS", "RANK", "SIZE", "LOCAL_", "JOB_DIR", "SECRET", "TEST_"];
+const OTHER_VARIABLES: [&str; 9] =
+    ["HWLOC_LIBRARY", "PMIX_LIBRARY", "RENDEZVOUS", "RANK", "SIZE", "LOCAL_", "JOB_DIR", "SECRET", "TEST_"];
 
 /// Declares a setting that is one of a few words.
 macro_rules! choice {

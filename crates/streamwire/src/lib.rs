@@ -45,6 +45,8 @@ pub use bytemuck::Pod;
 pub use cudarc;
 pub use streamwire_proto::VERSION as PROTOCOL_VERSION;
 pub use streamwire_proto::route::{Path, Reason};
+/// The machine as a graph, placement on it, and binding.
+pub use streamwire_topo as topo;
 
 pub use self::address::{ANY, Any, Destination, NULL, Null, Source, Status, TagFilter};
 pub use self::buffer::argument::{RecvBuf, SendBuf};

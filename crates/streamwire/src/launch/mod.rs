@@ -31,6 +31,7 @@ mod ranks;
 mod rendezvous;
 mod roster;
 mod rounds;
+pub(crate) mod seating;
 mod signals;
 mod sink;
 mod stop;
@@ -49,6 +50,7 @@ use std::time::Duration;
 pub use member::{Member, Watch};
 
 use self::roster::{Roster, Spread};
+use self::seating::Seating;
 use crate::bootstrap::launcher::Launcher;
 
 /// The most ranks that a job can have on one node.
@@ -77,6 +79,7 @@ pub struct Job {
     forward_signals: bool,
     timeout: Option<Duration>,
     spread: Option<Spread>,
+    seating: Option<Seating>,
 }
 
 impl Job {
@@ -92,6 +95,7 @@ impl Job {
             forward_signals: false,
             timeout: None,
             spread: None,
+            seating: None,
         }
     }
 

@@ -52,6 +52,9 @@ impl Ranks {
             if let Some(mps) = mps {
                 mps.enrol(&mut command);
             }
+            if let Some(seating) = &job.seating {
+                seating.apply(local_rank, &mut command);
+            }
             let (stdout, stderr) = output.pipes()?;
             command
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })

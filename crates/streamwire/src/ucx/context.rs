@@ -85,10 +85,11 @@ impl Context {
         };
         let tcp_only = !has_rdma(&present.iter().filter(is_chosen).cloned().collect::<Vec<_>>());
         let transports = if unwanted.is_empty() { "all".into() } else { format!("^{}", unwanted.join(",")) };
+        let nearest = crate::launch::seating::nearest_devices(&present);
         let segment = wishes.segment.to_string();
         let defaults = [
             ("TLS", &*transports),
-            ("NET_DEVICES", if wishes.loopback_only { "lo" } else { "all" }),
+            ("NET_DEVICES", if wishes.loopback_only { "lo" } else { nearest.as_deref().unwrap_or("all") }),
             ("TCP_RX_SEG_SIZE", &segment),
             ("TCP_TX_SEG_SIZE", &segment),
             // TCP sends straight from the caller's memory in any case. A connection that is closed in the middle of its
