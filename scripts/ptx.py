@@ -20,6 +20,7 @@ TARGETS = [
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/strided.cu", (70,), "crates/streamwire-py/ptx"),
     ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
+    ("kernels/search.cu", (70,), "crates/streamwire/tests/runner/ptx"),
 ]
 
 

@@ -36,6 +36,7 @@ mod idle;
 mod interrupt;
 pub mod launch;
 mod link;
+pub mod runner;
 mod scratch;
 mod stream;
 mod ucx;
