@@ -26,8 +26,8 @@ const LONGEST: usize = 44;
 struct Marks {
     /// The stages of each device.
     stages: BTreeMap<usize, Vec<String>>,
-    /// The pairs of nodes that data passes between, with the lower first.
-    hops: HashSet<(usize, usize)>,
+    /// The pairs of nodes that data passes between, with the lower first, and the kind of link that it takes.
+    hops: HashSet<(usize, usize, LinkKind)>,
 }
 
 impl Marks {
@@ -36,7 +36,7 @@ impl Marks {
         Stroke {
             kind: edge.link.kind,
             source: edge.link.bandwidth.source,
-            is_used: self.hops.contains(&(a.min(b), a.max(b))),
+            is_used: self.hops.contains(&(a.min(b), a.max(b), edge.link.kind)),
         }
     }
 }
@@ -78,7 +78,9 @@ impl Plan {
                 .flat_map(|transfer| transfer.route.windows(2))
             {
                 let (a, b) = (topology.index(&hop[0])?, topology.index(&hop[1])?);
-                marks.hops.insert((a.min(b), a.max(b)));
+                let between = topology.links_from(a).filter(|link| link.to == b);
+                let widest = between.max_by(|x, y| x.bandwidth.value.total_cmp(&y.bandwidth.value));
+                marks.hops.extend(widest.map(|link| (a.min(b), a.max(b), link.kind)));
             }
             notes.push(format!("{}: {}", graph.name, graph.why));
         }
@@ -199,7 +201,7 @@ fn draw(topology: &Topology, title: &str, marks: &Marks, notes: &[String]) -> St
     let legend = [
         (true, LEGEND),
         (true, "Dashed links are assumed."),
-        (colours[0], "Green is NVLink."),
+        (colours[0], "Green is NVLink, to the GPU or CPU of each row."),
         (colours[1], "Orange is the network."),
         (!marks.stages.is_empty(), "The plan's data takes the red links."),
     ];
