@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use streamwire::topo::place::ComputeGraph;
+use clap::Args;
+use streamwire::topo::place::{ComputeGraph, Plan};
 
 use crate::topo::Machine;
 use crate::{Result, output};
@@ -16,15 +16,8 @@ pub struct Place {
     #[command(flatten)]
     machine: Machine,
     /// What to print
-    #[arg(long, default_value = "text")]
-    format: Format,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Svg,
+    #[arg(long, default_value = "text", value_parser = Plan::FORMATS)]
+    format: String,
 }
 
 impl Place {
@@ -33,10 +26,6 @@ impl Place {
             self.graphs.iter().map(ComputeGraph::load).collect::<std::result::Result<Vec<_>, _>>()?;
         let topology = self.machine.read()?;
         let plan = topology.place(&graphs)?;
-        output::write(&match self.format {
-            Format::Text => plan.to_string(),
-            Format::Json => plan.to_json(),
-            Format::Svg => plan.to_svg(&topology)?,
-        })
+        output::write(&plan.format(&topology, &self.format)?)
     }
 }

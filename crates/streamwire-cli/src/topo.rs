@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use streamwire::topo::Topology;
 
 use crate::{Result, output};
@@ -24,27 +24,14 @@ pub struct Topo {
     #[command(flatten)]
     machine: Machine,
     /// What to print
-    #[arg(long, default_value = "text")]
-    format: Format,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-    Dot,
-    Svg,
+    #[arg(long, default_value = "text", value_parser = Topology::FORMATS)]
+    format: String,
 }
 
 impl Topo {
     pub fn execute(self) -> Result<()> {
         let topology = self.machine.read()?;
-        output::write(&match self.format {
-            Format::Text => topology.to_string(),
-            Format::Json => topology.to_json(),
-            Format::Dot => topology.to_dot(),
-            Format::Svg => topology.to_svg(),
-        })
+        output::write(&topology.format(&self.format)?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Shows graphs and plans: as text, in Graphviz's language, and as pictures.
 
 mod dot;
+mod format;
 mod layout;
 mod report;
 mod svg;
