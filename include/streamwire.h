@@ -232,6 +232,9 @@ typedef struct {
 // The ranks have called a collective with different arguments.
 #define SW_ERROR_MISMATCH 12
 
+// No placement meets the constraints. See streamwire_topo.h.
+#define SW_ERROR_IMPOSSIBLE 13
+
 // Shared host memory, which peers and GPUs reach with no system call.
 #define SW_HOST 0
 

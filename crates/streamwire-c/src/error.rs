@@ -40,6 +40,8 @@ pub const SW_ERROR_SYSTEM: sw_result_t = 10;
 pub const SW_ERROR_INTERNAL: sw_result_t = 11;
 /// The ranks have called a collective with different arguments.
 pub const SW_ERROR_MISMATCH: sw_result_t = 12;
+/// No placement meets the constraints. See streamwire_topo.h.
+pub const SW_ERROR_IMPOSSIBLE: sw_result_t = 13;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -180,6 +182,7 @@ pub extern "C" fn sw_result_name(result: sw_result_t) -> *const c_char {
         SW_ERROR_SYSTEM => c"SW_ERROR_SYSTEM",
         SW_ERROR_INTERNAL => c"SW_ERROR_INTERNAL",
         SW_ERROR_MISMATCH => c"SW_ERROR_MISMATCH",
+        SW_ERROR_IMPOSSIBLE => c"SW_ERROR_IMPOSSIBLE",
         _ => c"an unknown result",
     };
     name.as_ptr()

@@ -41,6 +41,9 @@ mod task;
 mod info;
 mod path;
 
+/// cbindgen:ignore
+mod topo;
+
 mod argument;
 mod place;
 mod status;
