@@ -88,7 +88,18 @@ fn bytes<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::E
     Option::deserialize(input)?.map(whole).transpose()
 }
 
+/// The text with blanks for its comments and trailing commas, and with the same lines.
+fn without_comments(text: &str) -> Option<String> {
+    let mut bytes = text.as_bytes().to_vec();
+    json_strip_comments::strip_slice(&mut bytes).ok()?;
+    text.match_indices('\n').for_each(|(offset, _)| bytes[offset] = b'\n');
+    String::from_utf8(bytes).ok()
+}
+
 pub(super) fn read(text: &str) -> Result<Topology> {
+    // A stray slash is left for the parser, which gives its line.
+    let plain = without_comments(text);
+    let text = plain.as_deref().unwrap_or(text);
     let offset = |part: &str| part.as_ptr().addr() - text.as_ptr().addr();
     let document: Document = parse(text, text)?;
     if let Some(version) =

@@ -29,7 +29,7 @@ impl Topology {
         let text = file::content(text, MAX_BYTES)?;
         let start = text.len() - text.trim_start().len();
         match text[start..].chars().next() {
-            Some('{') => json::read(text),
+            Some('{' | '/' | '#') => json::read(text),
             Some('<') => read_xml(text)?.finish(),
             _ => {
                 Err(Error::invalid("this is neither hwloc's or NCCL's XML nor a JSON object").at(text, start))

@@ -111,6 +111,10 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         );
         assert_eq!(Topology::parse(&cluttered).unwrap(), Topology::parse(clean).unwrap());
     }
+    let commented = format!("// mine\n{}", server().to_json().replace("\"links\"", "/* a\nb */ \"links\""));
+    assert_eq!(Topology::parse(&windows(&commented)).unwrap(), server());
+    let wrong = Topology::parse("/* a\nb */ {\"nodes\": [],\n\"links\": [3]}").unwrap_err();
+    assert_eq!(wrong.line(), Some(3));
     let graph = include_str!("../../../../examples/search.toml");
     let plan =
         |text: &str| server().place(&[streamwire_topo::place::ComputeGraph::parse(text).unwrap()]).unwrap();
