@@ -12,6 +12,7 @@ Start the ranks with ``streamwire run -n 2 -- python program.py``, or with ``spa
 
 from pathlib import Path as _Path
 
+from . import topo
 from ._buffer import Buffer
 from ._constants import ANY, NULL
 from ._errors import Aborted, Closed, Error, Limit, Mismatch, PeerLost, RankFailed, Timeout, Truncated
@@ -68,6 +69,7 @@ __all__ = [
     "prepare_all",
     "spawn",
     "start_all",
+    "topo",
     "try_match",
     "try_prepare",
     "wait_all",

@@ -24,6 +24,7 @@ mod rank;
 mod request;
 mod status;
 mod stream;
+mod topo;
 
 use pyo3::prelude::*;
 
@@ -53,6 +54,8 @@ mod _native {
     use crate::status::{Paths, Status};
     #[pymodule_export]
     use crate::stream::{CpuStream, follow_default_stream};
+    #[pymodule_export]
+    use crate::topo::{TopoCompute, TopoGraph, TopoPlan, TopoRoute};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
