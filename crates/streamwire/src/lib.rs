@@ -90,4 +90,6 @@ pub use streamwire_proto::partition::MAX_PARTITIONS;
 #[doc = include_str!("../../../docs/graphs.md")]
 #[doc = include_str!("../../../docs/collectives.md")]
 #[doc = include_str!("../../../docs/connections.md")]
+#[doc = include_str!("../../../docs/topology.md")]
+#[doc = include_str!("../../../docs/placement.md")]
 struct Manual;
