@@ -19,7 +19,11 @@ fn main() {
     let has_gpu =
         unsafe { sys::is_culib_present() } && CudaContext::device_count().is_ok_and(|count| count > 0);
     let trial = |name: &str, can_run: bool, test: fn()| {
-        Trial::test(name, move || Ok(test())).with_ignored_flag(!can_run)
+        let run = move || {
+            test();
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(!can_run)
     };
     let trials = vec![
         trial("hwloc_gives_the_numa_nodes", has_hwloc, hwloc_gives_the_numa_nodes),

@@ -40,8 +40,8 @@ impl Block {
         self.context.bind_to_thread()?;
         let stream = self.context.per_thread_stream();
         let seconds = best_of(|| {
-            // SAFETY: both blocks are long enough, and live until the stream is synchronised.
             let copy = |_| {
+                // SAFETY: both blocks are long enough, and live until the stream is synchronised.
                 unsafe { sys::cuMemcpyAsync(to.address, self.address, bytes, stream.cu_stream()) }.result()
             };
             let queued = (0..repeats).try_for_each(copy);

@@ -1,6 +1,6 @@
 //! This rank's part of one lane: its buffers and carriers, and the work of a chunk.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use super::carrier::{Carrier, Piece, Store};
 use super::devices::Worker;
@@ -116,14 +116,14 @@ impl<'a> Pipeline<'a> {
         blocks: &mut HashMap<usize, Buffer<u8>>,
     ) -> Result<Store> {
         let len = |buffer: &place::Buffer| (buffer.bytes as usize).saturating_mul(buffer.slots);
-        if !blocks.contains_key(&planned.block) {
+        if let Entry::Vacant(entry) = blocks.entry(planned.block) {
             let all = self
                 .lane
                 .transfers
                 .iter()
                 .flat_map(|transfer| transfer.source.iter().chain(&transfer.target));
             let longest = all.filter(|buffer| buffer.block == planned.block).map(len).max().unwrap_or(0);
-            blocks.insert(planned.block, comm.alloc(longest, memory)?);
+            entry.insert(comm.alloc(longest, memory)?);
         }
         Ok(Store::Slots(blocks[&planned.block].slice(..len(planned))?, planned.bytes as usize))
     }

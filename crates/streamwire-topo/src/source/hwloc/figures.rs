@@ -71,6 +71,7 @@ impl Reader<'_> {
                 *known = distance.min(*known);
             }
         }
+        #[allow(clippy::manual_clamp, reason = "clamp would keep a NaN")]
         for (link, distance) in least {
             graph.links[link].latency =
                 Figure::assumed((distance * scale - 10.0).max(1.0).min(1e6) * assumed::DISTANCE);
