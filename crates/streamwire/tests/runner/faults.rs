@@ -130,7 +130,9 @@ pub fn a_lost_rank_fails_the_other(comm: &Comm) -> Result<()> {
     };
     let leaver = std::thread::spawn(move || told.recv().map(|()| doomed.abort()));
     let error = whole(comm, &plan).on_cpu("B", b).run().unwrap_err();
-    assert!(comm.rank() == 1 || error.kind() == ErrorKind::PeerLost, "{error:?}");
+    assert!(comm.rank() == 1 || error.peer() == Some(1), "{error:?}");
     assert_eq!(leaver.join().unwrap().is_ok(), comm.rank() == 1);
+    // The loss may have failed other transfers too.
+    let _ = comm.clone().close();
     Ok(())
 }
