@@ -8,6 +8,8 @@ use crate::node::{Figure, Kind, LinkKind, MemoryKind};
 use crate::source::machine::{NVIDIA, pci_address, pci_kind};
 
 const NVSWITCH_CLASS: u32 = 0x0680;
+/// A port that reports this much less than its device can do is taken to be idle, at the first generation's rate.
+const IDLE_SLOWDOWN: f64 = 3.0;
 
 /// The top of a part of the PCI tree, and the bandwidth of the way up from it so far.
 type Branch = (usize, Option<f64>);
@@ -73,9 +75,10 @@ impl<'a> Reader<'a> {
             branches.push((bridge, speed));
             return self.attach(bridge, below);
         }
-        // A port and its device are the two ends of one link, which an idle GPU slows down at the port's end.
         let is_port = objects(object).all(|child| type_of(child) != "Bridge");
-        let combine = if is_port { f64::max } else { f64::min };
+        let combine = |theirs: f64, own: f64| {
+            if is_port && theirs > IDLE_SLOWDOWN * own { theirs } else { theirs.min(own) }
+        };
         let whole = |theirs: Option<f64>| theirs.into_iter().chain(speed).reduce(combine);
         branches.extend(below.into_iter().map(|(node, theirs)| (node, whole(theirs))));
         Ok(())
