@@ -13,11 +13,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Each source, the architectures that it is built for, and the crate that embeds the result.
 TARGETS = [
+    ("kernels/access.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/moves.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/reduce.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/rounds.cu", (70, 90), "crates/streamwire/ptx"),
     ("kernels/bench.cu", (70,), "crates/streamwire-cli/ptx"),
+    ("kernels/faces.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
+    ("kernels/staggered.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/strided.cu", (70,), "crates/streamwire-py/ptx"),
     ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
     ("kernels/search.cu", (70,), "crates/streamwire/tests/runner/ptx"),

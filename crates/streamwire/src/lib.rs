@@ -52,11 +52,16 @@ pub use streamwire_topo as topo;
 pub use self::address::{ANY, Any, Destination, NULL, Null, Source, Status, TagFilter};
 pub use self::buffer::argument::{RecvBuf, SendBuf};
 pub use self::buffer::guard::{ReadGuard, StreamGuard, WriteGuard};
+pub use self::buffer::layout::Layout;
 pub use self::buffer::{Buffer, Memory, Whereabouts};
 pub use self::comm::channel::{Channel, Parcel};
 pub use self::comm::collective::array::{Elements, ElementsMut};
 pub use self::comm::collective::element::{Op, Reducible};
 pub use self::comm::collective::half::{Bf16, F16};
+pub use self::comm::halo::field::Field;
+pub use self::comm::halo::grid::{Grid, MAX_AXES, PerAxis};
+pub use self::comm::halo::plan::{Border, Stencil};
+pub use self::comm::halo::{Halo, Neighbour};
 pub use self::comm::init::{init, init_with, threads};
 pub use self::comm::join::{join, join_with};
 pub use self::comm::listen::{Listener, connect, connect_with, listen, listen_with};
@@ -65,13 +70,17 @@ pub use self::comm::paths::{MemoryKind, Paths, Route};
 pub use self::comm::persistent::{
     Persistent, match_all, prepare_all, start_all, try_match_all, try_prepare_all,
 };
+pub use self::comm::region::Region;
+pub use self::comm::remote::{At, Remote};
 pub use self::comm::request::{Request, StreamRequest, wait_all, wait_any};
 pub use self::comm::scope::Scope;
 pub use self::comm::{Comm, List};
 pub use self::config::{Config, Device, Engine, Link, Progress, ZeroCopy, parse_size, show_size};
+pub use self::cuda::access::{RegionHandle, RemoteHandle};
 pub use self::cuda::device::{GpuInfo, gpus};
 pub use self::cuda::graveyard::is_quiet;
 pub use self::cuda::rounds::DeviceHandle;
+pub use self::endpoint::access::{KEY_LEN, MAX_SIGNALS, Permission};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::graph::Graph;
 pub use self::interrupt::interruptible;
@@ -87,6 +96,8 @@ pub use streamwire_proto::partition::MAX_PARTITIONS;
 #[doc = include_str!("../../../docs/messages.md")]
 #[doc = include_str!("../../../docs/buffers.md")]
 #[doc = include_str!("../../../docs/persistent.md")]
+#[doc = include_str!("../../../docs/layouts.md")]
+#[doc = include_str!("../../../docs/halos.md")]
 #[doc = include_str!("../../../docs/graphs.md")]
 #[doc = include_str!("../../../docs/collectives.md")]
 #[doc = include_str!("../../../docs/connections.md")]

@@ -18,6 +18,7 @@ use super::graveyard::Restless;
 use super::queue::Memops;
 use crate::buffer::storage::{Extent, View};
 use crate::buffer::uses::{Dependencies, Lease, User};
+use crate::endpoint::access::Tenancy;
 use crate::endpoint::pair::{Hold, Request};
 use crate::error::{Attempt, Error, Result};
 use crate::idle::poll_until;
@@ -58,6 +59,7 @@ pub(crate) struct Contents {
     /// The requests that a [`Graph`](crate::Graph) has started.
     pub started: Vec<Arc<Request>>,
     pub tasks: Vec<Standing>,
+    pub tenancies: Vec<Box<dyn Tenancy>>,
 }
 
 pub(crate) struct Recording {
@@ -141,7 +143,7 @@ impl Capture {
     pub fn refusal() -> Error {
         Error::invalid(
             "the stream is being captured, and this call cannot be part of a graph: use persistent requests, send, \
-             recv, exchange, collectives or host tasks",
+             recv, exchange, collectives, one-sided calls or host tasks",
         )
     }
 
@@ -161,7 +163,9 @@ impl Capture {
         }
         let (extent, uses) = (view.extent(writes)?, &mut self.recording.contents.lock().uses);
         let is_same = |(other, written): &(Extent, bool)| {
-            Arc::ptr_eq(&other.storage, &extent.storage) && other.range == extent.range && *written == writes
+            Arc::ptr_eq(&other.storage, &extent.storage)
+                && other.footprint.covers(&extent.footprint)
+                && *written == writes
         };
         if !uses.iter().any(is_same) {
             uses.push((extent, writes));
@@ -173,7 +177,8 @@ impl Capture {
     pub fn lease(&self, view: &View<'_>, writes: bool, user: User) -> Result<Lease> {
         self.keep(view, writes)?;
         let mut after = Dependencies::new();
-        let (lease, _) = Lease::claim(view.storage, view.range.clone(), (writes, user), None, &mut after)?;
+        let (lease, _) =
+            Lease::claim(view.storage, view.footprint.clone(), (writes, user), None, &mut after)?;
         // A launch through the library waits for them itself.
         for point in after.iter().filter(|point| self.is_foreign() && point.value <= point.lane.issued()) {
             self.follow(point)?;

@@ -4,8 +4,10 @@
 //! its operations advance in passes of [`progress`], which any waiting thread makes, or else the progress thread.
 //!
 //! All of that state is behind one lock, which is never held across a CUDA call, a long copy or a wait. Persistent
-//! requests, and messages in graphs, are [`pair`]s, which come to that lock only to fail.
+//! requests, and messages in graphs, are [`pair`]s, which come to that lock only to fail. So does one-sided
+//! [`access`].
 
+pub(crate) mod access;
 mod bind;
 mod call;
 mod close;
@@ -23,12 +25,14 @@ mod progress;
 mod quick;
 mod recv;
 mod remote;
+mod reserve;
 mod send;
 mod shortcut;
 mod stall;
 mod state;
 mod stock;
 mod submit;
+mod trouble;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
@@ -38,20 +42,23 @@ use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use streamwire_proto::route::{Policy, Reach};
 
+use self::access::Regions;
 pub(crate) use self::call::{Call, Item, Ticket};
 pub(crate) use self::handle::{Errand, Handle, wait_any};
 use self::pair::Pairs;
 use self::peers::Rank;
+use self::reserve::Reserve;
 use self::state::State;
 use crate::config::{Config, Progress};
 use crate::cuda::device::Device;
-use crate::cuda::gpu::Gpu;
+use crate::cuda::gpu::{Exported, Gpu};
 use crate::cuda::graveyard;
 use crate::error::{Attempt, Error, Result};
 use crate::failure::Failure;
 use crate::link::card::Card;
 use crate::link::hub::Hub;
 use crate::link::network::Network;
+use crate::link::segment::Segment;
 use crate::link::shared::Shared;
 
 static ALL: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
@@ -75,6 +82,9 @@ pub(crate) struct Endpoint {
     /// Reaches the ranks that share no memory with this one, if there are any.
     network: Option<Arc<Network>>,
     pairs: Pairs,
+    regions: Regions,
+    host_reserve: Arc<Reserve<Segment>>,
+    device_reserve: Arc<Reserve<Exported>>,
     ranks: Vec<Rank>,
     /// What every rank can do with this one's memory.
     reach_of_all: OnceLock<Reach>,
@@ -94,8 +104,11 @@ impl Endpoint {
         let shared = Shared::create(cards.len())?;
         let gpu =
             device.map(|device| Gpu::new(device, &config, &cards[rank], &cards, &shared)).transpose()?;
-        let (pairs, mirrors) = (Pairs::default(), gpu.as_ref().and_then(|gpu| gpu.mirrors.clone()));
-        hub.door.lasting.get_or_init(|| Box::new((mirrors, Arc::clone(&pairs.pools))));
+        let (host_reserve, device_reserve): (Arc<_>, Arc<_>) = Default::default();
+        let mirrors = gpu.as_ref().and_then(|gpu| gpu.mirrors.clone());
+        hub.door
+            .lasting
+            .get_or_init(|| Box::new((mirrors, Arc::clone(&host_reserve), Arc::clone(&device_reserve))));
         crate::idle::expect_ranks(cards[rank].ranks_on_own_cpus(&cards));
         let ranks: Vec<_> = cards.iter().map(|_| Rank::default()).collect();
         let endpoint = Arc::new(Self {
@@ -112,7 +125,10 @@ impl Endpoint {
             gpu,
             hub,
             network,
-            pairs,
+            pairs: Pairs::default(),
+            regions: Regions::default(),
+            host_reserve,
+            device_reserve,
         });
         endpoint.connect_to_self();
         let cpu = endpoint.progress_cpu();

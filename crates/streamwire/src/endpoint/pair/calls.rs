@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 use streamwire_proto::desk::Act;
 
 use super::end::{End, Hold, Holder};
-use super::fail::Flight;
 use super::gpu::Job;
 
 use super::request::{Calls, Request, Round};
@@ -18,7 +17,9 @@ use crate::buffer::storage::Extent;
 use crate::buffer::uses::{Dependencies, Lease, User};
 use crate::cuda::capture::Capture;
 use crate::cuda::graveyard::Restless;
+use crate::cuda::script::Script;
 use crate::endpoint::submit::Target;
+use crate::endpoint::trouble::Flight;
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, Result};
 use crate::failure::Era;
@@ -76,8 +77,8 @@ impl<'a> Share<'a> {
                     .transpose()?;
                 parts.hold(cut.all(), *partitioned && !what.sends && !self.calls.has_handle);
                 let user = (!what.sends, User::Transfer(*what));
-                let of_parts =
-                    partitioned.then(|| Lease::of_parts(&extent.storage, extent.range.clone(), parts, user));
+                let of_parts = partitioned
+                    .then(|| Lease::of_parts(&extent.storage, extent.footprint.clone(), parts, user));
                 self.leases.extend([turn].into_iter().chain(of_parts.or(whole)));
             }
             Verb::Ready(sorted) => {
@@ -154,10 +155,10 @@ impl<'a> Share<'a> {
         let (request, over) = (self.request, self.over.clone());
         let Some(round) = &mut self.calls.round else { return };
         if let (Verb::Arrived(partitions), false) = (verb, self.jobs.is_empty()) {
-            let Extent { storage, range } = request.extent_of(partitions);
+            let Extent { storage, footprint } = request.extent_of(partitions);
             over.clone()
                 .into_iter()
-                .for_each(|point| storage.uses.lock().add_settled(range.clone(), true, point, None));
+                .for_each(|point| storage.uses.lock().add_settled(footprint.clone(), true, point, None));
             request.parts.hold(partitions.clone(), false);
         }
         match (verb, over) {
@@ -308,7 +309,7 @@ impl End {
         capture: &Capture,
         deadline: Option<Instant>,
     ) {
-        self.trouble.lock().patience =
+        self.timing.lock().patience =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let holds = &mut capture.recording.contents.lock().holds;
         if !holds.iter().any(|hold| Arc::ptr_eq(&hold.end, self)) {
@@ -320,11 +321,8 @@ impl End {
 
 impl Request {
     fn extent_of(&self, partitions: &Range<usize>) -> Extent {
-        let (bytes, base) = (self.cut.bytes(partitions), self.extent.range.start);
-        Extent {
-            storage: Arc::clone(&self.extent.storage),
-            range: base + bytes.start as usize..base + bytes.end as usize,
-        }
+        let footprint = self.parts.footprint(&self.extent.footprint, partitions);
+        Extent { storage: Arc::clone(&self.extent.storage), footprint }
     }
 
     /// Makes a call that does not block, and returns the first failure of its requests.
@@ -345,7 +343,7 @@ impl Request {
                 endpoint
                     .gpu
                     .iter()
-                    .try_for_each(super::gpu::check_capture)
+                    .try_for_each(Script::check_capture)
                     .map_err(|error| first.blame(call.name, error))?;
                 (!capture.is_foreign()).then_some(capture.recording.id)
             }

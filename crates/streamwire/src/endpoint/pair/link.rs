@@ -71,7 +71,9 @@ impl End {
     }
 
     fn targets(&self, far: &Far) -> Option<Targets> {
-        let buffer = self.export.as_ref().map(|export| {
+        // A sender's kernels were chosen by its own buffer, perhaps before it knew of this one.
+        let is_followed = self.bytes.shape.is_none() || !far.profile.is_contiguous;
+        let buffer = if is_followed { &self.export } else { &Err(Reason::Layout) }.as_ref().map(|export| {
             export.lend(&self.peer);
             export.window(self.bytes.address as u64, self.cut.total()).into()
         });
