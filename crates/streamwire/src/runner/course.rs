@@ -120,6 +120,9 @@ fn data_by_flow(Runner { plan, data, .. }: &Runner<'_>) -> Result<Vec<Option<Buf
         if bytes.len() as u64 != len {
             return Err(pipeline::wrong(flow, format_args!("has {len} bytes, and its data {}", bytes.len())));
         }
+        if !bytes.is_contiguous() {
+            return Err(pipeline::wrong(flow, "needs data that is contiguous"));
+        }
         *place = Some(bytes.clone());
     }
     Ok(found)
