@@ -22,6 +22,7 @@ TARGETS = [
     ("kernels/jacobi.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/staggered.cu", (70,), "crates/streamwire-cli/ptx"),
     ("kernels/testing.cu", (70,), "crates/streamwire/tests/conformance/ptx"),
+    ("kernels/search.cu", (70,), "crates/streamwire/tests/runner/ptx"),
 ]
 
 

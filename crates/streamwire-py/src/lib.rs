@@ -31,6 +31,7 @@ mod request;
 mod status;
 mod stream;
 mod strides;
+mod topo;
 
 use pyo3::prelude::*;
 
@@ -70,6 +71,8 @@ mod _native {
     use crate::status::{Paths, Status};
     #[pymodule_export]
     use crate::stream::{CpuStream, follow_default_stream};
+    #[pymodule_export]
+    use crate::topo::{TopoCompute, TopoGraph, TopoPlan, TopoRoute};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -36,6 +36,7 @@ mod idle;
 mod interrupt;
 pub mod launch;
 mod link;
+pub mod runner;
 mod scratch;
 mod stream;
 mod ucx;
@@ -45,6 +46,8 @@ pub use bytemuck::Pod;
 pub use cudarc;
 pub use streamwire_proto::VERSION as PROTOCOL_VERSION;
 pub use streamwire_proto::route::{Path, Reason};
+/// The machine as a graph, placement on it, and binding.
+pub use streamwire_topo as topo;
 
 pub use self::address::{ANY, Any, Destination, NULL, Null, Source, Status, TagFilter};
 pub use self::buffer::argument::{RecvBuf, SendBuf};
@@ -98,4 +101,6 @@ pub use streamwire_proto::partition::MAX_PARTITIONS;
 #[doc = include_str!("../../../docs/graphs.md")]
 #[doc = include_str!("../../../docs/collectives.md")]
 #[doc = include_str!("../../../docs/connections.md")]
+#[doc = include_str!("../../../docs/topology.md")]
+#[doc = include_str!("../../../docs/placement.md")]
 struct Manual;

@@ -198,6 +198,11 @@ fn layouts_go_direct_between_kernels(rank: &Rank) -> Outcome {
     }
     let request = rank.pair(&selection, None, 0)?;
     rank.warm_up(end.order, &request, false)?;
+    let driver = rank.drive(end.order, &request);
+    (!rank.leads()).then(|| driver.start().and(rank.drain(end.order))).transpose()?;
+    rank.side.meet()?;
+    rank.leads().then(|| driver.start()).transpose()?;
+    driver.finish()?;
     assert_eq!(request.status()?.path, Path::Direct);
     Ok(())
 }

@@ -259,6 +259,8 @@ fn a_region_is_attached_only_after_its_stream_has_prepared_it(rank: &Rank) -> Ou
         rank.attach(&key)?.signal(0)?;
     } else {
         gate.stall(rank, order)?;
+        // With work of its own queued, the library frees nothing, which would wait for the gate.
+        rank.on(rank.usual_stream()).keep(&memory)?;
         let region = rank.on(rank.usual_stream()).register(&memory, Permission::Read, 1)?;
         rank.share_key(1, Some(&region))?;
         rank.side.meet()?;
