@@ -15,7 +15,6 @@ struct Stamp {
 struct Put {
   const char* from;
   char* to;
-  const sw_walk::Walk *from_walk, *to_walk;
   u64 first, len;
   u64 far;
   Stamp stamp;
@@ -41,11 +40,16 @@ __device__ void conclude(const Put& put, bool failed) {
   if (is_last && put.stamp.finished) store(put.stamp.clock, put.stamp.finished);
 }
 
+struct LaidPut {
+  Put put;
+  sw_walk::Walks walks;
+};
+
 template <bool Laid>
-__device__ void run(const Put& put) {
+__device__ void run(const Put& put, const sw_walk::Walks* given = nullptr) {
   __shared__ sw_walk::Walks walks;
   const bool leads = threadIdx.x == 0;
-  if (Laid) walks.fetch(put.from_walk, put.to_walk), __syncthreads();
+  if (Laid) walks.adopt(*given), __syncthreads();
   // This need not await the predecessor: no kernel admits its successor before its failure has spread.
   const u64 gate = leads && blockIdx.x == 0 && put.fuse ? load(&put.fuse->gate) : 0;
   await_predecessor();
@@ -69,7 +73,9 @@ __device__ void run(const Put& put) {
 
 extern "C" __global__ void __launch_bounds__(256, 6) sw_put(const __grid_constant__ Put put) { run<false>(put); }
 
-extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_put(const __grid_constant__ Put put) { run<true>(put); }
+extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_put(const __grid_constant__ LaidPut laid) {
+  run<true>(laid.put, &laid.walks);
+}
 
 struct Wait {
   Region region;

@@ -85,7 +85,7 @@ struct Batch {
 
 // Goes with a move whose memory is not all contiguous. Its addresses are then those of the whole message.
 struct Lay {
-  const sw_walk::Walk *from, *to;
+  sw_walk::Walks walks;
   u64 first;
 };
 
@@ -235,7 +235,7 @@ __device__ void copy(const Move& move, const Lay* lay, u64 verdict, u32 block) {
   if (len == 0) return;
   const bool from_host = move.options & kDelivers && target(verdict) != kDeviceLanding;
   const char* from = from_host ? move.from_host_landing : move.from;
-  if (lay && (lay->from || lay->to)) return sw_walk::copy(walks(), from, move.to, lay->first, len, block, move.blocks);
+  if (lay && (lay->walks.ends[0].grain | lay->walks.ends[1].grain)) return sw_walk::copy(walks(), from, move.to, lay->first, len, block, move.blocks);
   const u64 skew = (u64)from ^ (u64)move.to;
   if (skew % 16 == 0) copy_words<uint4, Unroll>(from, move.to, len, block, move.blocks);
   else if (skew % 4 == 0) copy_words<u32, Unroll>(from, move.to, len, block, move.blocks);
@@ -273,7 +273,7 @@ __device__ void run(const Batch<N>& batch, const Lay* lays = nullptr) {
   u32 index = 0, block = blockIdx.x;
   while (index < launch.moves && block >= batch.moves[index].blocks) block -= batch.moves[index++].blocks;
   const bool wary = threadIdx.x < 64 && is_wary(launch);
-  if (lays && index < launch.moves) walks().fetch(lays[index].from, lays[index].to), __syncthreads();
+  if (lays && index < launch.moves) walks().adopt(lays[index].walks), __syncthreads();
   await_predecessor();
 
   // The second warp, so that a raise never queues behind the first warp's wait.
@@ -315,7 +315,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_many_moves(const __grid_
   run(batch);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_moves(const __grid_constant__ LaidBatch<16> batch) {
+extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_moves(const __grid_constant__ LaidBatch<8> batch) {
   run(batch, batch.lays);
 }
 
@@ -323,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_moves(const __grid_
 __device__ void run_bulk(const Batch<1>& batch, const Lay* lay) {
   const Move& move = batch.moves[0];
   const bool wary = !move.awaited && threadIdx.x == 0 && is_wary(batch.launch);
-  if (lay) walks().fetch(lay->from, lay->to), __syncthreads();
+  if (lay) walks().adopt(lay->walks), __syncthreads();
   await_predecessor();
   // Through L1, so that only an SM's first block pays a trip to memory for it.
   const u64 verdict = move.awaited ? verdict_from(move, __ldca(&move.scratch->verdict_of)) : kUp;

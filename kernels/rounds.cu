@@ -14,7 +14,8 @@ enum Acts : u32 {
   kCopy = 8,
   kLeave = 16,  // a sender announces them, or a receiver gives up its claims
   kClose = 32,  // the round ends
-  kTest = 64    // does nothing but answer whether the other acts would pass without waiting
+  kTest = 64,   // does nothing but answer whether the other acts would pass without waiting
+  kPeek = 128   // a long copy of a whole message that has landed already, ahead of the wait for others
 };
 
 struct Task {
@@ -368,6 +369,15 @@ __device__ void test(const End& end, const Task& task) {
   if (threadIdx.x == 0) store(&end.desk->answer, u64(passes || door & kShut || load(&end.desk->gate)));
 }
 
+// The claim of a receiver with no partitions is the last round that has been copied in this way.
+__device__ void peek(const End& end) {
+  const u64 round = load(&end.state->round);
+  const Arrival arrival(end, 0, round, false, false);
+  const bool has_landed = load(&end.state->door) == kRelay && arrival() && arrival.way == kLanding;
+  store(&end.state->way, has_landed ? kLanding : 0ull);
+  if (has_landed) store(&end.cell(0).claim, round);
+}
+
 __device__ void begin(const Launch& launch) {
   await_predecessor();
   if (launch.reached && blockIdx.x == 0 && threadIdx.x == 0) store(launch.clock, launch.reached);
@@ -376,6 +386,7 @@ __device__ void begin(const Launch& launch) {
 __device__ void work(const Task& task, u32 block) {
   const End end(task.handle);
   if (task.acts & kTest) test(end, task);
+  else if (task.acts & kPeek) threadIdx.x ? void() : peek(end);
   else if (end.flags & kSends) send(end, task, block);
   else receive(end, task, block);
 }
@@ -461,6 +472,34 @@ struct Slice {
   }
 
   __device__ static bool suits(const char* to) { return (u32)(u64)to % sizeof(Word) == 0; }
+  __device__ static Slice of(const Task&, const End& end, u32 block) { return Slice(end.data, end.size, block); }
+  __device__ void send(const Task&, char* to, State*) const { put(to); }
+
+  __device__ static void land(const Task& task, const End& end, const char* landing, u32 block) {
+    for (u32 number = block; (u64)number * capacity() < end.size; number += blocks(task))
+      Slice(landing, end.size, number).put(end.data);
+  }
+};
+
+// In place of a slice, for batches with buffers that are not contiguous. It holds nothing.
+struct LaidSlice {
+  u64 offset, len;
+
+  __device__ static u32 blocks(const Task& task) { return task.blocks; }
+  __device__ static bool suits(const char*) { return true; }
+
+  __device__ static LaidSlice of(const Task& task, const End& end, u32 block) {
+    const u64 each = End::padded((end.size + task.blocks - 1) / task.blocks), offset = min(end.size, block * each);
+    return {offset, min(each, end.size - offset)};
+  }
+
+  __device__ void send(const Task& task, char* to, State* receiver) const {
+    copy_laid(task, receiver, End(task.handle).data, to, offset, len, 0, 1);
+  }
+
+  __device__ static void land(const Task& task, const End& end, const char* landing, u32 block) {
+    copy_laid(task, nullptr, landing, end.data, 0, end.size, block, task.blocks);
+  }
 };
 
 // For one thread of each block. What the blocks have read of the state stays as it is until the last is through.
@@ -473,9 +512,10 @@ template <class Slice>
 __device__ bool send_short(const Task& task, const End& end, u32 block) {
   State* state = end.state;
   const u32 blocks = Slice::blocks(task);
-  const Slice slice(end.data, end.size, block);
+  const Slice slice = Slice::of(task, end, block);
   u64 round, way, amount, *tally;
   __shared__ char* destination;
+  __shared__ State* written_directly;
   if (threadIdx.x == 0) {
     const Link link = load(&state->link);
     const ulonglong2 round_and_stage = load_two(&state->round);
@@ -495,6 +535,7 @@ __device__ bool send_short(const Task& task, const End& end, u32 block) {
       while (!(way = acquire(&state->chosen))) {}
     }
     destination = way == kDirect ? link.buffer : way == kLanding ? link.landings + end.landing_offset(round & 1) : nullptr;
+    written_directly = way == kDirect ? link.state : nullptr;
     tally = &((Cell*)(link.state + 1))->tallies[round & 1];
     amount = (end.size ? slice.len : kWhole) + (way == kLanding && block == 0 ? kLanded : 0);
   }
@@ -504,7 +545,7 @@ __device__ bool send_short(const Task& task, const End& end, u32 block) {
     if (threadIdx.x == 0 && is_last_through(state, blocks)) store(&state->chosen, 0ull);
     return false;
   }
-  slice.put(to);
+  slice.send(task, to, written_directly);
   __syncthreads();
   if (threadIdx.x != 0) return true;
   fence(end.flags & kFar);
@@ -546,8 +587,7 @@ __device__ bool receive_short(const Task& task, const End& end, u32 block) {
   }
   const bool has_landed = __syncthreads_or(gained >= kLanded);
   if (has_landed) {
-    for (u32 number = block; (u64)number * Slice::capacity() < end.size; number += Slice::blocks(task))
-      Slice(landing, end.size, number).put(end.data);
+    Slice::land(task, end, landing, block);
     __syncthreads();
   }
   if (!gained || !is_last_through(state, Slice::blocks(task))) return true;
@@ -586,6 +626,12 @@ extern "C" __global__ void __launch_bounds__(256, 4) sw_sliced_rounds(const __gr
   run_short<Slice<uint4, 4, true>>(batch, task, block);
 }
 
+extern "C" __global__ void __launch_bounds__(256, 4) sw_laid_rounds(const __grid_constant__ Batch<16> batch) {
+  u32 block;
+  const Task& task = find_task(batch, block);
+  run_short<LaidSlice>(batch, task, block);
+}
+
 // The long copies of a batch, each by as many blocks. It never waits.
 extern "C" __global__ void __launch_bounds__(512, 2) sw_round_copies(const __grid_constant__ Batch<32> batch) {
   const u32 blocks = batch.tasks[0].blocks;
@@ -604,6 +650,7 @@ extern "C" __global__ void __launch_bounds__(512, 2) sw_round_copies(const __gri
     }
   } else if (const u64 way = load(&end.state->way), round = load(&end.state->round); way && way != kDirect) {
     const u64 claim = end.flags & kPartitioned ? 4 * round + kByLibrary : 0;
+    if (!claim && !(task.acts & kPeek) && load(&end.cell(0).claim) == round) return;
     if (end.flags & kLaid) receive_laid(task, source(end, way, round), claim, blocks);
     else copy_tiles(end, task, source(end, way, round), end.data, claim, blocks);
   }

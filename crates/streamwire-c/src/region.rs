@@ -99,8 +99,8 @@ pub extern "C" fn sw_region_key(
 /// put before them is then there.
 ///
 /// `peer` is the rank that it depends on: rather than wait, it fails if that rank is gone, or if its attachment has
-/// failed. With SW_ANY that goes for every rank that has attached the region. With SW_NULL it passes at once. A wait
-/// that fails consumes nothing.
+/// failed. With SW_ANY it fails if any rank that has attached the region dies or fails in that way, and once no other
+/// rank is left. With SW_NULL it passes at once. A wait that fails consumes nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_region_wait(
     region: Option<&sw_region_t>,
@@ -199,7 +199,7 @@ pub extern "C" fn sw_region_close(region: Option<&sw_region_t>) -> sw_result_t {
 }
 
 /// Frees a region's handle, which may be NULL, and sets it to NULL. It never blocks. One that is still open closes in
-/// the background, so its memory has to be from sw_alloc or to stay valid until sw_close.
+/// the background, so its memory has to be from sw_alloc or never be freed: only sw_region_close tells when it may be.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_region_free(region: Option<&mut *mut sw_region_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `sw_register`.

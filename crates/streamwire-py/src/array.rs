@@ -158,7 +158,7 @@ impl Array {
         }
     }
 
-    fn layout(&self) -> Option<&Layout> {
+    pub fn layout(&self) -> Option<&Layout> {
         match &self.spread {
             Spread::Contiguous => None,
             Spread::Strided(both) => Some(&both.1),

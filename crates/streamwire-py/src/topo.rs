@@ -35,7 +35,7 @@ fn borrowed(ids: &[String]) -> Vec<&str> {
 
 /// The address and the length of an array's bytes.
 fn range_of(array: &Array) -> PyResult<(usize, usize)> {
-    match array.layout {
+    match array.layout() {
         None => Ok((array.address, array.nbytes)),
         Some(_) => Err(invalid("the array is not contiguous: give the one that it is a view of")),
     }

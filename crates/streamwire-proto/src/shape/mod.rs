@@ -7,7 +7,7 @@ mod rects;
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use smallvec::SmallVec;
 
@@ -24,6 +24,9 @@ pub const MAX_BLOCKS: usize = 1 << 24;
 /// The words of a [walk](Shape::write_walk) that come after its tail, and how many dimensions fit in them.
 pub const WALK_HEAD: usize = 16;
 const NEAR_STEPS: usize = 5;
+
+const SPARSE_RUN: u64 = 64;
+const SPARSE_REACH: u64 = 32 << 20;
 
 /// What is wrong with a layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +90,31 @@ pub struct Shape {
     grain: u64,
     distinct: OnceLock<Result<(), Flaw>>,
     sorted: OnceLock<Vec<Range<u64>>>,
+}
+
+/// Long lists of shapes that are gone. The allocator would give their pages back, and faulting those in again takes
+/// longer than filling them.
+static SPARE_LISTS: Mutex<Vec<Vec<u64>>> = Mutex::new(Vec::new());
+const SPARE_LENS: Range<usize> = 1 << 13..1 << 20;
+
+/// An empty list for [`Placed::even`], with room for `len` offsets.
+pub fn list_with_capacity(len: usize) -> Vec<u64> {
+    let spare = SPARE_LENS.contains(&len).then(|| SPARE_LISTS.try_lock().ok()?.pop()).flatten();
+    let mut list = spare.unwrap_or_default();
+    list.clear();
+    list.reserve_exact(len);
+    list
+}
+
+impl Drop for Shape {
+    fn drop(&mut self) {
+        if let Kind::Even { offsets, .. } = &mut self.kind
+            && SPARE_LENS.contains(&offsets.capacity())
+            && let Some(mut spare) = SPARE_LISTS.try_lock().ok().filter(|spare| spare.len() < 2)
+        {
+            spare.push(std::mem::take(offsets));
+        }
+    }
 }
 
 impl PartialEq for Shape {
@@ -209,6 +237,15 @@ impl Shape {
     /// The distance from its lowest byte to the end of its highest.
     pub fn reach(&self) -> u64 {
         self.reach
+    }
+
+    /// Whether it is short runs that lie far apart, which another process is slow to reach through its mapping.
+    pub fn is_sparse(&self) -> bool {
+        let run = match &self.kind {
+            Kind::Strided { run, .. } | Kind::Even { run, .. } => *run,
+            Kind::Uneven { offsets, .. } => self.len / offsets.len() as u64,
+        };
+        run < SPARSE_RUN && self.reach > SPARSE_REACH
     }
 
     /// The lowest and the end of the highest offset of some positions.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use streamwire_proto::shape::{Flaw, MAX_BLOCKS, Placed, Shape, Step};
+use streamwire_proto::shape::{Flaw, MAX_BLOCKS, Placed, Shape, Step, list_with_capacity};
 
 use crate::error::{Error, Result};
 
@@ -91,13 +91,12 @@ impl Layout {
 
     /// Like [`Self::indexed`], in elements of `item` bytes each.
     pub fn indexed_of(item: usize, starts: &[usize], len: usize) -> Result<Self> {
-        let offsets = || starts.iter().map(|&start| in_bytes(item, start)).collect();
-        let is_within_limit = starts.len() <= MAX_BLOCKS;
-        Self::new(if is_within_limit {
-            Placed::even(in_bytes(item, len), offsets())
-        } else {
-            Err(Flaw::TooManyBlocks)
-        })
+        if starts.len() > MAX_BLOCKS {
+            return Self::new(Err(Flaw::TooManyBlocks));
+        }
+        let mut offsets = list_with_capacity(starts.len());
+        offsets.extend(starts.iter().map(|&start| in_bytes(item, start)));
+        Self::new(Placed::even(in_bytes(item, len), offsets))
     }
 
     /// How many bytes it selects.

@@ -176,8 +176,8 @@ impl Region {
     /// is then there.
     ///
     /// `peer` is the rank that it depends on, or [`ANY`](crate::ANY). Rather than wait, it fails if that rank is gone,
-    /// or if that rank's attachment has failed. With `ANY` that goes for every rank that has attached the region. A
-    /// wait that fails consumes nothing.
+    /// or if that rank's attachment has failed. With `ANY` it fails if any rank that has attached the region dies or
+    /// fails in that way, and once no other rank is left. A wait that fails consumes nothing.
     pub fn wait(&self, signal: usize, take: u32, peer: impl Into<Source>) -> Result<()> {
         self.wait_any(&[signal], take, peer).map(drop)
     }

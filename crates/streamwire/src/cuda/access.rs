@@ -6,7 +6,7 @@ use cudarc::driver::{DeviceRepr, sys};
 
 use super::device::RawStream;
 use super::gpu::Gpu;
-use super::kernels::TILE;
+use super::kernels::{TILE, Walks, read_walks};
 use super::rounds::Stamp;
 use crate::buffer::area::Area;
 use crate::error::Result;
@@ -70,11 +70,10 @@ impl<'a> Walked<'a> {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C)]
 pub(crate) struct Put {
     addresses: [u64; 2],
-    walks: [u64; 2],
     first: u64,
     len: u64,
     pub far: u64,
@@ -85,7 +84,14 @@ pub(crate) struct Put {
     pub counter: u64,
     pub mirror: u64,
     pub failure_seen: u64,
+    /// Their heads. Kernels take them apart from the rest.
+    walks: [u64; 2],
 }
+
+#[repr(C)]
+struct LaidPut([u64; PUT_WORDS], Walks);
+
+const PUT_WORDS: usize = size_of::<Put>() / 8 - 2;
 
 impl Put {
     /// A copy that nothing follows. It is `far` if the data or its reader may be outside this GPU.
@@ -104,14 +110,18 @@ impl Put {
     /// Every address in it stays valid until the kernel has ended.
     pub unsafe fn launch(mut self, gpu: &Gpu, stream: RawStream) -> Result<()> {
         let (kernels, sms) = (&gpu.device.kernels, u64::from(gpu.device.info.sms));
-        let (function, blocks) = match self.walks {
-            [0, 0] => {
-                (kernels.access.put, self.len.div_ceil(TILE / 2).min(6 * sms).max(self.len / (4 * TILE)))
-            }
-            _ => (kernels.access.laid_put, gpu.blocks_to_walk(self.len)),
-        };
-        // SAFETY: both kernels take a put. The rest is the caller's promise.
-        unsafe { kernels.start(function, (blocks.max(1) as u32, 256), stream, &mut self) }
+        if self.walks == [0; 2] {
+            let blocks = self.len.div_ceil(TILE / 2).min(6 * sms).max(self.len / (4 * TILE)).max(1);
+            // SAFETY: the kernel takes the start of a put. The rest is the caller's promise.
+            return unsafe { kernels.start(kernels.access.put, (blocks as u32, 256), stream, &mut self) };
+        }
+        let (words, blocks) =
+            (&bytemuck::bytes_of(&self)[..8 * PUT_WORDS], gpu.blocks_to_walk(self.len).max(1));
+        // SAFETY: this is what the kernel takes. The rest is the caller's promise.
+        unsafe {
+            let mut laid = LaidPut(bytemuck::pod_read_unaligned(words), read_walks(self.walks));
+            kernels.start(kernels.access.laid_put, (blocks as u32, 256), stream, &mut laid)
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
+use streamwire_proto::shape::WALK_HEAD;
 
 use super::access;
 use super::device::{GpuInfo, RawStream, driver_version};
@@ -20,7 +21,7 @@ pub(crate) const PASSES_VERDICT: u32 = 16;
 /// The most moves in one launch.
 pub(crate) const MANY: usize = 32;
 /// The same if any of them has a [`Lay`].
-pub(crate) const MANY_LAID: usize = 16;
+pub(crate) const MANY_LAID: usize = 8;
 
 /// The bytes that a block copies in one pass, in a batch and in a bulk launch.
 pub(crate) const TILE: u64 = 256 * 4 * 16;
@@ -64,8 +65,24 @@ pub(crate) struct Launch {
     pub unused: u32,
 }
 
+/// The heads of a copy's two walks, as a kernel's argument.
+pub(crate) type Walks = [[u64; WALK_HEAD]; 2];
+
+/// # Safety
+/// Each is zero, or the address of the head of a walk in host memory.
+pub(crate) unsafe fn read_walks(heads: [u64; 2]) -> Walks {
+    /// The word that has the length of the tail, and for a kernel its address.
+    const TAIL: usize = 5;
+    heads.map(|address| {
+        // SAFETY: the caller's promise.
+        let mut head = unsafe { (address as *const [u64; WALK_HEAD]).as_ref() }.copied().unwrap_or_default();
+        head[TAIL] = address - 8 * head[TAIL];
+        head
+    })
+}
+
+/// The walks of a move, by their heads in host memory, and its first position.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
 pub(crate) struct Lay {
     pub from: u64,
     pub to: u64,
@@ -83,8 +100,12 @@ impl Lay {
 struct Batch<const N: usize, const LAYS: usize> {
     launch: Launch,
     moves: [Move; N],
-    lays: [Lay; LAYS],
+    lays: [Laid; LAYS],
 }
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Laid(Walks, u64);
 
 /// A slot's words in device memory.
 #[derive(Clone, Copy)]
@@ -186,6 +207,7 @@ impl Kernels {
                 tiny: find(rounds, c"sw_tiny_rounds")?,
                 short: find(rounds, c"sw_short_rounds")?,
                 sliced: find(rounds, c"sw_sliced_rounds")?,
+                laid: find(rounds, c"sw_laid_rounds")?,
                 any: find(rounds, c"sw_rounds")?,
                 copies: find(rounds, c"sw_round_copies")?,
             },
@@ -243,9 +265,12 @@ impl Kernels {
         launch: Launch,
         moves: &[(Move, Lay)],
     ) -> Result<()> {
-        let mut batch = Batch { launch, moves: [Move::default(); N], lays: [Lay::default(); LAYS] };
+        let mut batch = Batch { launch, moves: [Move::default(); N], lays: [Laid::default(); LAYS] };
         batch.moves[..moves.len()].iter_mut().zip(moves).for_each(|(place, &(one, _))| *place = one);
-        batch.lays.iter_mut().zip(moves).for_each(|(place, &(_, lay))| *place = lay);
+        for (place, (_, lay)) in batch.lays.iter_mut().zip(moves) {
+            // SAFETY: the caller vouches for these addresses too.
+            *place = Laid(unsafe { read_walks([lay.from, lay.to]) }, lay.first);
+        }
         let blocks = moves.iter().map(|(one, _)| one.blocks).sum::<u32>().max(1);
         // SAFETY: the caller vouches that the kernel takes this batch, and for its addresses.
         unsafe { self.start(function, (blocks, threads), stream, &mut batch) }

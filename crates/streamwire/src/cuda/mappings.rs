@@ -53,6 +53,8 @@ pub(crate) struct Export {
     allocation: Allocation,
     /// It was made for a region, and so counts against no limit.
     for_region: bool,
+    /// A peer may still have had freed memory mapped at its address, and then cannot map this.
+    pub was_shadowed: bool,
     /// For a span.
     descriptors: Option<Descriptors>,
     last_use: AtomicU64,
@@ -234,11 +236,12 @@ impl Mappings {
         tables.clock += 1;
         if let Some(export) = tables.exports.get(&allocation.id) {
             export.last_use.store(tables.clock, Ordering::Relaxed);
-            return Ok(Arc::clone(export));
+            let is_refused = export.was_shadowed && !for_region && is_shadowed(allocation);
+            return if is_refused { Err(Reason::AddressReused) } else { Ok(Arc::clone(export)) };
         }
         self.device.bind().map_err(|_| Reason::NotExportable)?;
         tables.withdraw_freed();
-        if span.is_none() && is_shadowed(allocation) {
+        if span.is_none() && !for_region && is_shadowed(allocation) {
             return Err(Reason::AddressReused);
         }
         let files = span.as_ref().map_or(0, |span| span.chunks.len());
@@ -322,6 +325,7 @@ impl Tables {
             row,
             allocation: *allocation,
             for_region,
+            was_shadowed: for_region && span.is_none() && is_shadowed(allocation),
             descriptors,
             last_use: id.into(),
             importers: Mutex::default(),

@@ -25,6 +25,7 @@ pub(crate) const COPY: u32 = 8;
 pub(crate) const LEAVE: u32 = 16;
 pub(crate) const CLOSE: u32 = 32;
 pub(crate) const TEST: u32 = 64;
+const PEEK: u32 = 128;
 
 /// The most tasks in one launch.
 pub(crate) const MANY: usize = 32;
@@ -40,6 +41,8 @@ const LONG_FROM: u64 = 128 << 10;
 /// The most blocks that wait together for a receive, and what they copy in that time.
 const PARKED_BLOCKS: u32 = 32;
 const SHARED_LONG_FROM: u64 = 2 << 20;
+/// A message that has landed is worth two more launches to copy in while others are awaited.
+const PEEK_FROM: u64 = 8 << 20;
 const MOST_BLOCKS: u32 = 1 << 20;
 
 /// Where in an end's state a word is that its kernels may use in place of their rank's.
@@ -116,21 +119,21 @@ impl Task {
     pub fn is_long(&self) -> bool {
         match self.is(PARTITIONED) {
             true => self.len() > LONG_FROM || self.tiles() > 64,
-            false => !self.is(SENDS) && self.len() > SHARED_LONG_FROM / SLICE * self.slice(),
+            false => !self.is(SENDS) && self.len() > SHARED_LONG_FROM,
         }
     }
 
     /// Whether it suits a kernel that takes whole rounds of up to `limit` bytes, in words of this size.
     fn is_short(&self, word: u64, limit: u64) -> bool {
         let DeviceHandle { data, size, .. } = self.handle;
-        let is_plain = self.is(MAY_LINK) && !self.is(PARTITIONED | LAID) && self.acts & (PREPARE | TEST) == 0;
+        let is_plain = self.is(MAY_LINK) && !self.is(PARTITIONED) && self.acts & (PREPARE | TEST | PEEK) == 0;
         let is_whole = self.acts & (ENTER | LEAVE) == 0 || self.acts & COPY != 0;
         is_plain && is_whole && self.acts != 0 && size <= limit && (data | size).is_multiple_of(word)
     }
 }
 
 /// The stream's clock, and the values that a launch stores there. Zero is none.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C)]
 pub(crate) struct Stamp {
     pub clock: u64,
@@ -150,6 +153,7 @@ pub(super) struct Functions {
     pub tiny: sys::CUfunction,
     pub short: sys::CUfunction,
     pub sliced: sys::CUfunction,
+    pub laid: sys::CUfunction,
     pub any: sys::CUfunction,
     pub copies: sys::CUfunction,
 }
@@ -194,7 +198,9 @@ unsafe fn launch(
     let all_suit =
         |word, limit| tasks.clone().count() <= FEW && tasks.clone().all(|task| task.is_short(word, limit));
     // A thread holds one word of 4 bytes in the first, and four of 16 in the others.
-    let short = if all_suit(4, 128 * 4) {
+    let short = if tasks.clone().any(|task| task.is(LAID)) {
+        all_suit(1, u64::MAX).then(|| (kernels.rounds.laid, THREADS / 2, Batch::of(stamp, shared.clone())))
+    } else if all_suit(4, 128 * 4) {
         Some((kernels.rounds.tiny, threads(4), Batch::<FEW>::of(stamp, tasks.clone())))
     } else if all_suit(16, u64::from(THREADS) * 64) {
         Some((kernels.rounds.short, threads(64), Batch::of(stamp, tasks.clone())))
@@ -203,7 +209,7 @@ unsafe fn launch(
         all_suit(16, u64::from(MOST_BLOCKS) * SLICE).then(sliced)
     };
     if let Some((kernel, threads, (mut batch, blocks))) = short {
-        // SAFETY: it is the batch that all three kernels take. The rest is the caller's promise.
+        // SAFETY: it is the batch that all four kernels take. The rest is the caller's promise.
         return unsafe { kernels.start(kernel, (blocks, threads), stream, &mut batch) };
     }
     let threads = if tasks
@@ -237,13 +243,26 @@ pub(crate) unsafe fn run(gpu: &Gpu, stream: RawStream, tasks: &[Task], stamp: St
     };
     let before = |&task: &Task| Task { acts: task.acts & if task.is_long() { COPY - 1 } else { !0 }, ..task };
     let after = |task: Task| Task { acts: task.acts & (LEAVE | CLOSE), ..task };
-    let (kernels, blocks) = (&gpu.device.kernels, blocks.min((4 * gpu.device.info.sms).into()));
-    let (mut copies, blocks) =
-        Batch::<MANY>::of(Stamp::default(), long().map(|task| Task { blocks: blocks as u32, ..task }));
-    // SAFETY: the batch is the one that the kernel takes. The rest is the caller's promise.
+    let blocks = blocks.min((4 * gpu.device.info.sms).into()) as u32;
+    let copy = |tasks: &mut dyn Iterator<Item = Task>| {
+        let (mut copies, blocks) =
+            Batch::<MANY>::of(Stamp::default(), tasks.map(|task| Task { blocks, ..task }));
+        let kernels = &gpu.device.kernels;
+        // SAFETY: the batch is the one that the kernel takes. The rest is the caller's promise.
+        unsafe { kernels.start(kernels.rounds.copies, (blocks, THREADS), stream, &mut copies) }
+    };
+    let peeks = |task: &Task| {
+        task.is(MAY_LINK) && !task.is(PARTITIONED) && task.acts & START == 0 && task.len() >= PEEK_FROM
+    };
+    let early = || long().filter(peeks).map(|task| Task { acts: PEEK, ..task });
+    // SAFETY: the caller's promise.
     unsafe {
+        if early().next().is_some() && tasks.iter().filter(|task| !task.is(SENDS)).count() > 1 {
+            launch(gpu, stream, early(), Stamp::default())?;
+            copy(&mut early())?;
+        }
         launch(gpu, stream, tasks.iter().map(before), Stamp { finished: 0, ..stamp })?;
-        kernels.start(kernels.rounds.copies, (blocks, THREADS), stream, &mut copies)?;
+        copy(&mut long())?;
         launch(gpu, stream, long().map(after), Stamp { reached: 0, ..stamp })
     }
 }

@@ -129,6 +129,7 @@ impl Endpoint {
                 ErrorKind::Timeout,
                 "the communicator was closed, and its messages were not delivered in time",
             );
+            self.give_accesses_up(&error);
             self.abort(&error);
             let mut state = self.state.lock();
             if state.unreported.is_empty() {

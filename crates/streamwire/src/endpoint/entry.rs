@@ -222,7 +222,7 @@ impl Endpoint {
         let is_followed = memory == Memory::Device && entry.reach.device_write.is_ok();
         if entry.what.sends && (Traffic::Label.is_in(entry.context) || Traffic::Part.is_in(entry.context)) {
             entry.lendable = Err(Reason::Channel);
-        } else if entry.bytes.shape.is_some() && !is_followed {
+        } else if entry.bytes.shape.as_ref().is_some_and(|shape| !is_followed || shape.is_sparse()) {
             entry.lendable = Err(Reason::Layout);
         } else if let (Location::Device(allocation), Some(gpu)) = (&entry.bytes.location, &self.gpu)
             && self.policy.may_lend(entry.bytes.len as u64)

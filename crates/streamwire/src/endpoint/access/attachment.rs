@@ -37,6 +37,7 @@ pub(super) struct Mapping {
     pub link: Option<(u64, Spot)>,
     /// A copy between it and this rank's device memory would need SMs, which the rank does not use.
     pub is_out_of_engines_reach: bool,
+    path: Path,
 }
 
 #[derive(Default)]
@@ -75,6 +76,8 @@ pub(crate) struct Attachment {
     pub(super) books: Mutex<Books>,
     /// The owner has been told that no CPU will touch the region again.
     pub(super) is_cut: AtomicBool,
+    /// It was cut with all of its accesses known to have taken effect.
+    pub(super) is_delivered: AtomicBool,
     /// The owner knows of its failure.
     has_heard: AtomicBool,
     /// Held by the thread that serves its relays.
@@ -111,10 +114,22 @@ impl Attachment {
         let blame = |error| group.error(error).during(what);
         let make = || {
             let tie = Tie { region: key.region, attachment: endpoint.next_region_number()? };
-            let (grant, mapping, wire, books, is_cut, has_heard, tending) = Default::default();
+            let (grant, mapping, wire, books, is_cut, is_delivered, has_heard, tending) = Default::default();
             let fuse = Fuse::new(endpoint, Operation { call: "access", ..what }, group)?;
             let peer = Arc::clone(endpoint.require(key.owner as u32, call.deadline)?);
-            Ok(Arc::new(Self { tie, peer, fuse, grant, mapping, wire, books, is_cut, has_heard, tending }))
+            Ok(Arc::new(Self {
+                tie,
+                peer,
+                fuse,
+                grant,
+                mapping,
+                wire,
+                books,
+                is_cut,
+                is_delivered,
+                has_heard,
+                tending,
+            }))
         };
         let attachment = make().map_err(blame)?;
         let attached = attachment.enter().and_then(|_entered| attachment.ask(endpoint, call, &key));
@@ -132,7 +147,12 @@ impl Attachment {
             let refusal = self.check().err().or_else(|| interrupt::is_late(call.deadline).then(late));
             self.grant.get().map(Ok).or(refusal.map(Err))
         })?;
-        self.map(endpoint, grant).map(|mapping| _ = self.mapping.set(mapping))
+        // The owner has asked by now for what it has freed to be unmapped, which takes a quiet moment.
+        endpoint.tidy();
+        let served =
+            Grant { mapped: Err(Path::Staged(Reason::AddressReused).code()), linked: None, ..*grant };
+        let retry = |error| if grant.is_shadowed { self.map(endpoint, &served) } else { Err(error) };
+        self.map(endpoint, grant).or_else(retry).map(|mapping| _ = self.mapping.set(mapping))
     }
 
     fn map(&self, endpoint: &Endpoint, grant: &Grant) -> Result<Mapping> {
@@ -155,7 +175,15 @@ impl Attachment {
             endpoint.cards[endpoint.rank as usize].shares_gpu_with(&endpoint.cards[self.peer.rank as usize]);
         let is_out_of_engines_reach =
             grant.on_device && shares_gpu && endpoint.gpu.as_ref().is_some_and(|gpu| !gpu.has_kernels());
-        Ok(Mapping { memory: memory?, tallies: tallies?, link: link.transpose()?, is_out_of_engines_reach })
+        let direct = if is_out_of_engines_reach { Path::Staged(Reason::NoSm) } else { Path::Direct };
+        let path = grant.mapped.map_or_else(Path::from_code, |_| direct);
+        Ok(Mapping {
+            path,
+            memory: memory?,
+            tallies: tallies?,
+            link: link.transpose()?,
+            is_out_of_engines_reach,
+        })
     }
 
     pub(super) fn granted(&self) -> &Grant {
@@ -178,11 +206,7 @@ impl Attachment {
     }
 
     pub fn path(&self) -> Path {
-        match self.granted().mapped {
-            Err(code) => Path::from_code(code),
-            Ok(_) if self.mapping().is_out_of_engines_reach => Path::Staged(Reason::NoSm),
-            Ok(_) => Path::Direct,
-        }
+        self.mapping().path
     }
 
     fn check(&self) -> Result<()> {
@@ -295,6 +319,7 @@ impl Attachment {
             drop(books);
             return self.ask_for_all(endpoint);
         }
+        self.is_delivered.store(!self.fuse.has_failed() && self.wire.lock().is_answered(), Ordering::Release);
         self.is_cut.store(true, Ordering::Release);
         self.fuse.set_ended(true);
         let grip = match books.grips {
@@ -323,9 +348,12 @@ impl Attachment {
     /// Lets go of what finished calls had, and with `now` of the kits of streams that make no more.
     pub(super) fn land(&self, now: Option<Instant>) {
         let mut books = self.books.lock();
+        while books.kept.front().is_some_and(|(over, _)| over.is_reached()) {
+            books.kept.pop_front();
+        }
+        let Some(now) = now else { return };
         books.kept.retain(|(over, _)| !over.is_reached());
         books.graph_kits.retain(|kit| kit.strong_count() > 0);
-        let Some(now) = now else { return };
         books.kits.retain_mut(|(_, kit, used)| {
             Arc::strong_count(kit) > 1 || now - *used.get_or_insert(now) < KIT_LIFE
         });

@@ -94,6 +94,9 @@ impl Attachment {
         call: &Call<'a>,
         mut access: Access<'a>,
     ) -> Result<()> {
+        if access.flushes && self.is_delivered.load(Ordering::Acquire) {
+            return Ok(());
+        }
         let (argument, sends) = (access.near.take(), !access.gets);
         let permitted = argument.as_ref().map_or(Ok(()), |_| self.granted().permission.check(sends));
         let item = Item { argument, sends, peer: Source::Rank(self.owner()), tag: None };
@@ -113,9 +116,7 @@ impl Attachment {
                 far_is_here: false,
                 positions: 0..entry.bytes.len as u64,
                 signal: access.signal,
-                flushes: access.flushes
-                    && matches!(self.mapping().memory, Spot::Unknown)
-                    && !(self.is_cut.load(Ordering::Acquire) && self.wire.lock().is_answered()),
+                flushes: access.flushes && matches!(self.mapping().memory, Spot::Unknown),
                 timer: Timer::until(call.deadline),
                 awaited: VecDeque::new(),
             };
@@ -127,13 +128,11 @@ impl Attachment {
     }
 
     fn keep(&self, over: Point, kept: Kept) {
-        let all = &mut self.books.lock().kept;
-        all.push_back((over, kept));
-        if all.len().is_multiple_of(LANDING_BATCH) {
-            while all.front().is_some_and(|(over, _)| over.is_reached()) {
-                all.pop_front();
-            }
-        }
+        let mut books = self.books.lock();
+        books.kept.push_back((over, kept));
+        let is_due = books.kept.len().is_multiple_of(LANDING_BATCH);
+        drop(books);
+        is_due.then(|| self.land(None));
     }
 
     fn kit_for(&self, queue: &Queue) -> Arc<Kit> {
@@ -220,6 +219,9 @@ impl Dispatch<'_, '_> {
     }
 
     fn legs<'l>(&'l self, kit: &Arc<Kit>, door: bool) -> Result<Legs<'l>> {
+        // A list's walk is long, and the room of the last is pinned already.
+        (self.carry.near.shape.is_some() || self.carry.far.shape.is_some())
+            .then(|| self.attachment.land(None));
         let storage = self.entry.view.as_ref().map(|view| Arc::clone(view.storage));
         Legs::new(
             self.endpoint,

@@ -1,6 +1,6 @@
 //! A region, as its owner sees it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -64,6 +64,8 @@ pub(super) struct Books {
     pub held: Option<(Lease, Result<Arc<Export>, Reason>)>,
     /// By rank and attachment.
     pub places: BTreeMap<(u32, u64), Place>,
+    /// The living ranks that have ever had one.
+    pub guests: BTreeSet<u32>,
     /// The highest value of each counter in the mirrors of attachments that are gone.
     pub mirrored: Vec<u64>,
     /// Ranks that have left signals ungiven. Each fails the waits that are called until one has failed for it.
@@ -86,6 +88,8 @@ pub(crate) struct Exposure {
     pub(super) books: Mutex<Books>,
     /// Held while notes are sent, so that they go in order.
     pub(super) tending: Mutex<()>,
+    /// When it was last tended, it was waiting for something that rings no bell.
+    pub(super) is_restless: AtomicBool,
     /// The one that kernels' handles name.
     pub(super) handle: Mutex<Option<Arc<Watch>>>,
 }
@@ -139,7 +143,7 @@ impl Exposure {
             counters = gpu.has_kernels().then(|| Self::counters(endpoint, gpu, signals)).transpose()?;
             ready.extend(counters.as_ref().map(|(_, cleared)| cleared.clone()));
         }
-        let (places, griefs, watches) = Default::default();
+        let (places, guests, griefs, watches) = Default::default();
         let (held, mirrored) = (Some((lease, export)), vec![0; signals]);
         let exposure = Arc::new(Self {
             key: Key::new(endpoint, id, random()?),
@@ -154,12 +158,14 @@ impl Exposure {
                 stage: Stage::Open,
                 held,
                 places,
+                guests,
                 mirrored,
                 griefs,
                 watches,
                 door_is_shut: false,
             }),
             tending: Mutex::default(),
+            is_restless: AtomicBool::new(false),
             handle: Mutex::default(),
         });
         endpoint.regions.exposures.lock().insert(id, Arc::clone(&exposure));
@@ -182,6 +188,17 @@ impl Exposure {
 
     pub(super) fn watches(&self) -> Vec<Arc<Watch>> {
         self.books.lock().watches.clone()
+    }
+
+    /// The watches that may be running, and whether a CPU will be needed for any that are further back.
+    pub(super) fn current_watches(&self) -> (Vec<Arc<Watch>>, bool) {
+        let (books, mut has_more) = (self.books.lock(), false);
+        let is_current = |watch: &&Arc<Watch>| match watch.distance() {
+            ..0 => false,
+            0 | 1 => true,
+            _ => (has_more |= watch.is_relayed(), false).1,
+        };
+        (books.watches.iter().filter(is_current).cloned().collect(), has_more)
     }
 
     /// Gives an attachment a seat, of which it is told once the memory is ready.
@@ -209,6 +226,7 @@ impl Exposure {
             return endpoint.confide(peer, tie, Note::Revoked);
         }
         let place = Place { seat, is_granted: false, grip: Grip::Finishing, has_left: false };
+        books.guests.insert(peer.rank);
         books.places.insert((peer.rank, tie.attachment), place);
     }
 
@@ -236,6 +254,7 @@ impl Exposure {
             mapped: window
                 .map(|window| (window.words(), self.tallies.block.window().words()))
                 .map_err(|reason| Path::Staged(reason).code()),
+            is_shadowed: export.as_ref().is_ok_and(|export| export.was_shadowed),
             linked: linked.map(|((counters, _), mirrors)| {
                 counters.memory.export.lend(peer);
                 (counters.window().words(), mirrors.window().words())

@@ -190,13 +190,7 @@ impl<'a> Legs<'a> {
     ) -> Result<()> {
         let [from, to] = if self.carry.what.sends { ends } else { [ends[FAR], ends[NEAR]] };
         let within_gpus = on_device == [true; 2];
-        let is_long = positions.end - positions.start
-            >= if within_gpus {
-                static K: OnceLock<u64> = OnceLock::new();
-                *K.get_or_init(|| std::env::var("XENGINE").map_or(ENGINE_FROM[1], |v| v.parse().unwrap()))
-            } else {
-                ENGINE_FROM[0]
-            };
+        let is_long = positions.end - positions.start >= ENGINE_FROM[usize::from(within_gpus)];
         if !script.gpu.has_kernels() || is_long && !self.door && from.walk | to.walk == 0 {
             script.flush()?;
             // SAFETY: the call has checked the bounds, what it keeps outlasts the stream's work, and the owner keeps

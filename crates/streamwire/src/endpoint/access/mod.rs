@@ -88,6 +88,7 @@ pub(super) struct Regions {
     copier: Copier,
     /// The service thread should look at everything, because something other than a stream has changed.
     stirred: AtomicBool,
+    closing: AtomicBool,
     stopped: AtomicBool,
 }
 

@@ -29,6 +29,8 @@ pub(super) struct Grant {
     pub on_device: bool,
     /// The memory and the tallies, or else the code of the path by which the owner serves them.
     pub mapped: Result<(Place, Place), u8>,
+    /// The attachment's rank may still have freed memory mapped at the same address.
+    pub is_shadowed: bool,
     /// The door and the attachment's mirrors, if its kernels may give signals.
     pub linked: Option<(Place, Place)>,
 }

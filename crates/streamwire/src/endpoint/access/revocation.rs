@@ -6,6 +6,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use rustix::process::{Pid, test_kill_process};
+
 use super::exposure::{Books, Exposure, Place, Stage};
 use super::note::{Grip, Note};
 use super::waits::{Wanted, Watch};
@@ -22,6 +24,18 @@ impl Place {
     fn is_served(&self) -> bool {
         self.seat.backlog.load(Ordering::Acquire) > 0
     }
+
+    /// Whether more of its signals may come.
+    pub fn is_active(&self) -> bool {
+        self.is_served() || self.grip >= Grip::Finishing && !self.seat.peer.is_gone()
+    }
+
+    /// Whether its rank has closed without letting go, in a process whose graphs and kernels may go on running.
+    fn lingers(&self) -> bool {
+        let peer = &self.seat.peer;
+        let exists = || Pid::from_raw(peer.process.id as i32).is_some_and(|id| test_kill_process(id).is_ok());
+        peer.fate.get() == Fate::Closed && peer.memory.is_some() && exists()
+    }
 }
 
 impl Books {
@@ -35,21 +49,18 @@ impl Books {
         self.places.iter().map(|(&(rank, _), place)| (grip(place), rank)).max().unwrap_or((Grip::Nothing, 0))
     }
 
-    /// Clears the places of attachments that can do no more, and mourns those that have not said so.
-    fn clear_places(&mut self, at_rest: &[bool]) {
-        let Self { places, mirrored, griefs, .. } = self;
+    /// Mourns the ranks that have died, and clears the places of attachments that can do no more.
+    fn clear_places(&mut self, endpoint: &Endpoint, at_rest: &[bool]) {
+        let Self { places, mirrored, griefs, guests, .. } = self;
+        guests.retain(|&rank| {
+            let is_served = || places.range((rank, 0)..=(rank, u64::MAX)).any(|(_, place)| place.is_served());
+            let has_died = endpoint.fate_of(rank).get() == Fate::Died && !is_served();
+            griefs.extend(has_died.then(|| (rank, Failure::new(endpoint.fate_of(rank).loss(rank)))));
+            !has_died
+        });
         places.retain(|&(rank, _), place| {
-            let fate = &place.seat.peer.fate;
-            if place.is_served() {
-                return true;
-            }
-            if fate.get() == Fate::Died
-                && !place.has_left
-                && !place.seat.has_failed.swap(true, Ordering::AcqRel)
-            {
-                griefs.push((rank, Failure::new(fate.loss(rank))));
-            }
-            let stays = !place.has_left && at_rest.get(rank as usize) != Some(&true);
+            let is_over = place.has_left || at_rest.get(rank as usize) == Some(&true) && !place.lingers();
+            let stays = place.is_served() || !is_over;
             for mirrors in place.seat.mirrors.iter().filter(|_| !stays) {
                 let values = mirrors.words().iter().map(|word| word.load(Ordering::Acquire));
                 mirrored.iter_mut().zip(values).for_each(|(known, value)| *known = value.max(*known));
@@ -66,7 +77,7 @@ impl Exposure {
         let is_ready = self.ready.iter().all(Point::is_reached);
         let mut guard = self.books.lock();
         let books = &mut *guard;
-        books.clear_places(at_rest);
+        books.clear_places(endpoint, at_rest);
         books.watches.retain(|watch| Arc::strong_count(watch) > 1 || watch.fuse.has_flights());
         if let Some((_, export)) = books.held.as_ref().filter(|_| is_ready && books.stage < Stage::Revoked) {
             for place in books.places.values_mut().filter(|place| !place.is_granted) {
@@ -78,7 +89,8 @@ impl Exposure {
             books.stage = Stage::Revoked;
             notes.extend(books.places.values().map(|place| (Arc::clone(&place.seat), Note::Revoked)));
         }
-        let is_free = books.stage == Stage::Revoked && books.grip().0 == Grip::Nothing;
+        let is_revoked = books.stage == Stage::Revoked;
+        let is_free = is_revoked && books.grip().0 == Grip::Nothing;
         let held = books.held.take_if(|_| is_free);
         if is_free {
             books.stage = Stage::Closed;
@@ -86,7 +98,9 @@ impl Exposure {
         }
         let is_forgotten =
             books.stage == Stage::Closed && books.places.is_empty() && books.watches.is_empty();
-        let polls = books.stage == Stage::Closing || books.places.values().any(|place| !place.is_granted);
+        let polls = books.stage == Stage::Closing
+            || books.places.values().any(|place| !place.is_granted || is_revoked && place.is_served());
+        self.is_restless.store(polls, Ordering::Relaxed);
         drop(guard);
         if let (Some((_, Ok(export))), Some(gpu)) = (held, &endpoint.gpu) {
             gpu.mappings.release_region(export);
@@ -116,7 +130,9 @@ impl Exposure {
     /// Whether waiting would not make its memory any safer to free.
     pub(super) fn is_settled(&self) -> bool {
         let books = self.books.lock();
-        let finishes = |place: &Place| place.grip == Grip::Finishing || place.is_served();
+        let finishes = |place: &Place| {
+            place.is_served() || place.grip == Grip::Finishing && place.seat.peer.fate.get() != Fate::Closed
+        };
         books.stage >= Stage::Revoked && !books.places.values().any(finishes)
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::fuse::Fuse;
+use super::note::Note;
 use super::relay::Step;
 use crate::endpoint::Endpoint;
 use crate::endpoint::progress::GPU_CHECK;
@@ -66,8 +67,12 @@ impl Endpoint {
                 (polls | is_needy, polls_network | is_needy & attachment.peer.memory.is_none());
         }
         for exposure in self.regions.exposures() {
-            polls |= exposure.tend(self, &at_rest);
-            for watch in exposure.watches() {
+            let is_restless = thoroughly || exposure.is_restless.load(Ordering::Relaxed);
+            polls |= is_restless && exposure.tend(self, &at_rest);
+            let (watches, has_more) =
+                if thoroughly { (exposure.watches(), false) } else { exposure.current_watches() };
+            polls |= has_more;
+            for watch in watches {
                 thoroughly.then(|| watch.reconsider(self, &exposure, now));
                 moved |= watch.tend(self, &exposure);
                 polls |= watch.needs_service();
@@ -134,6 +139,7 @@ impl Endpoint {
         let closed = Error::new(ErrorKind::Closed, "the communicator is closed");
         self.regions.attachments().iter().for_each(|attachment| attachment.refuse(closed.clone()));
         self.regions.exposures().iter().for_each(|exposure| exposure.start_closing(self));
+        self.regions.closing.store(true, Ordering::Release);
         self.stir_regions();
     }
 
@@ -146,6 +152,13 @@ impl Endpoint {
     pub(in crate::endpoint) fn regions_are_settled(&self) -> bool {
         self.regions.attachments().iter().all(|attachment| attachment.is_settled())
             && self.regions.exposures().iter().all(|exposure| exposure.is_settled())
+    }
+
+    /// Tells owners of the accesses that are about to be aborted, by a rank that will then leave in good order.
+    pub(in crate::endpoint) fn give_accesses_up(&self, error: &Error) {
+        for attachment in self.regions.attachments().iter().filter(|one| one.fuse.has_flights()) {
+            self.confide(&attachment.peer, attachment.tie, Note::GaveUp(error.to_string()));
+        }
     }
 
     pub(in crate::endpoint) fn abort_regions(&self, error: &Error) {

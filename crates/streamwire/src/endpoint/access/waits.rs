@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -59,6 +59,8 @@ pub(super) struct Watch {
     /// When it was called, unless it may run any number of times.
     era: Option<Era>,
     deadline: Option<Instant>,
+    /// Where its stream reaches it, if it runs once.
+    start: OnceLock<Point>,
     /// Set if a CPU waits on behalf of a CUDA stream.
     relay: Option<Relay<Timer>>,
     /// Why its kernels were last told to give up.
@@ -82,6 +84,7 @@ impl Watch {
             era: Some(Era::now()),
             deadline,
             relay: relayed.map(|repeats| Relay::new(endpoint, repeats)).transpose()?,
+            start: OnceLock::new(),
             despair: Mutex::default(),
             restless: Mutex::default(),
         }))
@@ -90,6 +93,19 @@ impl Watch {
     fn for_ever(mut self: Arc<Self>) -> Arc<Self> {
         Arc::get_mut(&mut self).into_iter().for_each(|watch| (watch.era, watch.deadline) = (None, None));
         self
+    }
+
+    fn fly(&self, endpoint: &Endpoint, start: &Point) {
+        self.fuse.fly(endpoint, self.start.get_or_init(|| start.clone()), true);
+    }
+
+    /// How far its stream's clock is from reaching it. It is over if that is below zero.
+    pub fn distance(&self) -> i64 {
+        self.start.get().map_or(0, |start| start.value as i64 - start.lane.now() as i64)
+    }
+
+    pub fn is_relayed(&self) -> bool {
+        self.relay.is_some()
     }
 
     fn step(&self, endpoint: &Endpoint, exposure: &Exposure, timer: &mut Timer) -> Result<Step> {
@@ -188,13 +204,18 @@ impl Exposure {
         if let Some((_, grief)) = books.griefs.iter().find(concerns) {
             return Some((grief.error().clone(), Some(Arc::clone(grief))));
         }
-        let is_seated = |rank| books.places.range((rank, 0)..=(rank, u64::MAX)).next().is_some();
-        let is_silent = |rank| endpoint.fate_of(rank).get() != Fate::Alive && !is_seated(rank);
+        let is_seated =
+            |rank| books.places.range((rank, 0)..=(rank, u64::MAX)).any(|(_, place)| place.is_active());
+        let is_closing = endpoint.regions.closing.load(Ordering::Acquire);
+        let has_ended =
+            |rank| endpoint.fate_of(rank).get() != Fate::Alive || rank == endpoint.rank && is_closing;
+        let is_silent = |rank| has_ended(rank) && !is_seated(rank);
         let mut others = endpoint.members(&self.group).filter(|&rank| rank != endpoint.rank);
-        let silent = match peer {
-            Some(peer) => is_silent(peer).then_some(peer),
-            None => others.clone().next().filter(|_| !is_seated(endpoint.rank) && others.all(is_silent)),
-        };
+        // Alone, a rank can still hear from itself, until it closes.
+        let last = peer.or(others.clone().next()).unwrap_or(endpoint.rank);
+        let is_hopeless =
+            is_silent(last) && (peer.is_some() || !is_seated(endpoint.rank) && others.all(is_silent));
+        let silent = is_hopeless.then_some(last);
         let loss = silent.map(|rank| endpoint.fate_of(rank).loss(rank));
         loss.or((books.stage == Stage::Closed).then(closed)).map(|error| (error, None))
     }
@@ -284,7 +305,7 @@ impl Exposure {
         match (&target, &endpoint.gpu) {
             (Target::Cuda(queue), Some(gpu)) => {
                 let watch = self.enlist(watch(call.deadline, (!by_kernel).then_some(false))?)?;
-                let before = |start: &Point| watch.fuse.fly(endpoint, start, true);
+                let before = |start: &Point| watch.fly(endpoint, start);
                 let body = |script: &mut Script<'_>| {
                     self.write_wait(endpoint, script, &watch, Timer::until(call.deadline), None)
                 };
@@ -299,7 +320,7 @@ impl Exposure {
             }
             (Target::Cpu(stream), _) => {
                 let (watch, mut turn) = (self.enlist(watch(None, None)?)?, stream.lane().turn());
-                watch.fuse.fly(endpoint, &stream.lane().next(), true);
+                watch.fly(endpoint, &stream.lane().next());
                 let (endpoint, exposure, timer) =
                     (Arc::clone(endpoint), Arc::clone(self), Timer::until(call.deadline));
                 stream.push(

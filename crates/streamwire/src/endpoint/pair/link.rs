@@ -72,7 +72,8 @@ impl End {
 
     fn targets(&self, far: &Far) -> Option<Targets> {
         // A sender's kernels were chosen by its own buffer, perhaps before it knew of this one.
-        let is_followed = self.bytes.shape.is_none() || !far.profile.is_contiguous;
+        let is_followed =
+            self.bytes.shape.as_ref().is_none_or(|shape| !far.profile.is_contiguous && !shape.is_sparse());
         let buffer = if is_followed { &self.export } else { &Err(Reason::Layout) }.as_ref().map(|export| {
             export.lend(&self.peer);
             export.window(self.bytes.address as u64, self.cut.total()).into()

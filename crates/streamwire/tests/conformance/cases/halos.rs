@@ -7,6 +7,9 @@ use crate::kit::*;
 
 pub fn cases() -> Vec<Case> {
     vec![
+        case!(long_halos_that_have_landed_do_not_wait_for_the_last)
+            .gpu()
+            .needs(|setup| setup.links_kernels()),
         case!(halos_on_random_grids).ranks(4).data_path(),
         case!(halos_on_random_grids).named("halos_on_random_grids_of_three").ranks(3),
         case!(halos_from_random_lists).ranks(3).data_path(),
@@ -364,4 +367,35 @@ fn halos_that_are_wrong_are_refused(rank: &Rank) -> Outcome {
     lonely.set_timeout(BRIEF);
     assert_fails(lonely.start().and_then(|()| lonely.wait()), &[Timeout], &format!("halo from rank {peer}"));
     rank.side.meet()
+}
+
+/// Rank 0 sends one long halo before rank 1 has started, and the other only once the first is in its place.
+fn long_halos_that_have_landed_do_not_wait_for_the_last(rank: &Rank) -> Outcome {
+    let (len, on) = (9 << 20, rank.on(&rank.gpu().stream));
+    let buffers = [rank.blank(Kind::AllocDevice, len)?, rank.blank(Kind::AllocDevice, len)?];
+    let requests = [rank.pair(&buffers[0], None, 0)?, rank.pair(&buffers[1], None, 1)?];
+    requests.iter().try_for_each(|request| rank.warm_up(Order::Cuda, request, false))?;
+    // SAFETY: it is only read, by a copy, and what that finds while the round is open is only compared.
+    let end_of_first = unsafe { buffers[0].alias() }.slice(len - 64..)?;
+    for seed in [1, 2, 3] {
+        if rank.leads() {
+            buffers.iter().try_for_each(|buffer| buffer.copy_from(&pattern(len, seed)))?;
+            on.start(&requests[0])?;
+            rank.drain(Order::Cuda)?;
+            rank.side.meet()?;
+            rank.side.meet()?;
+            on.start(&requests[1])?;
+            on.wait_all(&requests)?;
+        } else {
+            let expected = pattern(len, seed).split_off(len - 64);
+            rank.side.meet()?;
+            on.start_all(&requests).and_then(|()| on.wait_all(&requests))?;
+            assert!(eventually(|| end_of_first.to_vec().is_ok_and(|found| found == expected)));
+            rank.side.meet()?;
+        }
+        rank.drain(Order::Cuda)?;
+        buffers.iter().try_for_each(|buffer| assert_holds(buffer, seed))?;
+        rank.side.meet()?;
+    }
+    Ok(())
 }

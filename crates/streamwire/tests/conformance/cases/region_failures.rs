@@ -3,7 +3,7 @@
 use std::thread;
 
 use ErrorKind::{Aborted, Busy, Closed, Invalid, PeerLost, Timeout};
-use streamwire::{KEY_LEN, Layout, MAX_SIGNALS, Permission};
+use streamwire::{KEY_LEN, Layout, MAX_SIGNALS, Permission, Region, Remote};
 
 use crate::harness::setup::Setup;
 use crate::kit::*;
@@ -22,6 +22,9 @@ pub fn cases() -> Vec<Case> {
         case!(a_signal_behind_a_failure_fails_its_wait).ranks(3),
         case!(a_failed_wait_fails_the_send_behind_it),
         case!(a_close_ends_the_waits_for_its_signals),
+        case!(a_close_ends_the_ranks_waits_for_itself).ranks(1),
+        case!(a_close_that_times_out_fails_the_wait_for_its_signal).ranks(3).cpu(),
+        case!(a_death_after_detaching_ends_the_waits_for_any).ranks(3).cpu().ending(Ending::Death),
         case!(a_death_ends_waits_and_accesses).ending(Ending::Death).needs(cheap),
         case!(a_copier_that_is_held_up_times_out)
             .gpu()
@@ -298,5 +301,50 @@ fn a_copier_that_is_held_up_times_out(rank: &Rank) -> Outcome {
         rank.gpu().with_allocation(4 << 20, |_| rank.side.meet())?;
         assert_fails(rank.drain(Order::Cuda), &[Timeout], "copier_timeout");
     }
+    rank.side.meet()
+}
+
+fn a_close_ends_the_ranks_waits_for_itself(rank: &Rank) -> Outcome {
+    let End { order, kind, .. } = rank.usual_end();
+    let region = rank.register(&rank.blank(kind, 1)?, Permission::Write, 1)?;
+    let remote = rank.attach(region.key())?;
+    remote.signal(0)?;
+    rank.ordered(order).wait(&region, 0, 2, ANY)?;
+    assert_fails(rank.comm.clone().close(), &[PeerLost], "rank 0 has closed");
+    Ok(remote.flush()?)
+}
+
+/// Rank 0 attaches rank 1's region. Rank 2 only keeps a wait for any rank from being hopeless.
+fn attached_by_the_first(rank: &Rank) -> Outcome<(Option<Region>, Option<Remote>)> {
+    let region =
+        (rank.rank() == 1).then(|| rank.register(&vec![0u8].into(), Permission::Write, 1)).transpose()?;
+    let key = rank.share_key(1, region.as_ref())?;
+    Ok((region, rank.leads().then(|| rank.attach(&key)).transpose()?))
+}
+
+fn a_close_that_times_out_fails_the_wait_for_its_signal(rank: &Rank) -> Outcome {
+    let ((region, remote), gate) = (attached_by_the_first(rank)?, Gate::new(rank)?);
+    if let Some(remote) = remote {
+        gate.stall(rank, Order::Cpu)?;
+        rank.on(&rank.cpu).signal(&remote, 0)?;
+        return thread::scope(|scope| {
+            let opener = scope.spawn(|| rank.side.meet().map(|()| gate.open()));
+            assert_fails(rank.with_timeout(BRIEF).close(), &[Timeout], "not delivered in time");
+            opener.join().expect("it does not panic")
+        });
+    }
+    region.inspect(|region| {
+        _ = assert_fails(region.wait(0, 1, ANY), &[Aborted], "rank 0 gave its attachment up")
+    });
+    rank.side.meet()
+}
+
+fn a_death_after_detaching_ends_the_waits_for_any(rank: &Rank) -> Outcome {
+    let (region, remote) = attached_by_the_first(rank)?;
+    if remote.map(drop).is_some() {
+        thread::sleep(Duration::from_millis(50));
+        rank.die();
+    }
+    region.inspect(|region| _ = assert_fails(region.wait(0, 1, ANY), &[PeerLost], "rank 0"));
     rank.side.meet()
 }
