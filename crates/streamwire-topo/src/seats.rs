@@ -20,7 +20,7 @@ const LEAST_CORES: usize = 2;
 pub struct Seat {
     /// The id of its GPU.
     pub gpu: Option<String>,
-    /// The id of its CPU, or of the first of them.
+    /// The id of its CPU. If it has several, that is the nearest to its GPU, or else the first of its share.
     pub cpu: String,
     /// The system's numbers of its hardware threads.
     pub threads: Vec<u32>,
@@ -40,7 +40,34 @@ impl Topology {
     ///
     /// The ranks of one CPU divide its cores if each gets two or more, and otherwise share them. Each has the nearest
     /// ordinary memory, and the nearest NIC, for which those with RDMA come first.
+    ///
+    /// If that would hold a rank to a single core, or crowd ranks on one CPU while others have more room, all ranks
+    /// share all of the host's cores instead, and only those with a GPU keep their memory.
     pub fn seats(&self, ranks: usize, gpus: &[&str]) -> Result<Vec<Seat>> {
+        let mut seats = self.nearest_seats(ranks, gpus)?;
+        let cores: Vec<_> = self.all(Kind::Cpu).flat_map(|cpu| &cpu.cores).collect();
+        let mut tenants = HashMap::<&[u32], usize>::new();
+        seats.iter().for_each(|seat| *tenants.entry(&seat.threads).or_default() += 1);
+        let is_squeezed = |(threads, among): (&[u32], usize)| {
+            let is_own = |core: &[u32]| core.iter().any(|thread| threads.binary_search(thread).is_ok());
+            let own = cores.iter().filter(|core| is_own(core)).count();
+            let is_below_average = own * ranks < cores.len() * among;
+            own < cores.len() && (own < LEAST_CORES || own < LEAST_CORES * among && is_below_average)
+        };
+        if tenants.into_iter().any(is_squeezed) {
+            let mut threads: Vec<_> = cores.into_iter().flatten().copied().collect();
+            threads.sort_unstable();
+            for seat in &mut seats {
+                (seat.threads, seat.shares_cores) = (threads.clone(), ranks > 1);
+                if seat.gpu.is_none() {
+                    (seat.memory, seat.numa) = (None, None);
+                }
+            }
+        }
+        Ok(seats)
+    }
+
+    fn nearest_seats(&self, ranks: usize, gpus: &[&str]) -> Result<Vec<Seat>> {
         let cpus: Vec<_> = self.indices(Kind::Cpu).filter(|&cpu| !self.nodes[cpu].cores.is_empty()).collect();
         let cores = |cpu: usize| &self.nodes[cpu].cores;
         if cpus.is_empty() {

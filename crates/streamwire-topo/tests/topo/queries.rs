@@ -106,7 +106,8 @@ fn ranks_are_seated_near_their_gpus() {
         seats(3, &["gpu0", "gpu1", "gpu2"]),
         ["gpu0 0-1,4-5 numa0 nic0", "gpu1 2-3,6-7 numa0 nic0", "gpu2 8-10 numa0 nic0"]
     );
-    assert_eq!(seats(40, &["gpu2"]), ["gpu2 8-10 shared numa0 nic0"; 40]);
+    assert_eq!(seats(40, &["gpu2"]), ["gpu2 0-10 shared numa0 nic0"; 40]);
+    assert_eq!(seats(40, &[]), ["- 0-10 shared - nic0"; 40]);
     assert_eq!(seats(3, &[]), ["- 0-1,4-5 numa0 nic0", "- 2-3,6-7 numa0 nic0", "- 8-10 numa0 nic0"]);
     assert_eq!(seats(1, &[]), ["- 0-10 - nic0"]);
 }
@@ -126,4 +127,36 @@ fn a_cpu_without_allowed_cores_seats_nobody_and_equal_nics_take_turns() {
     let seats = sketch.build().seats(3, &["gpu"]).unwrap();
     let found: Vec<_> = seats.iter().map(|seat| (&*seat.cpu, seat.nic.as_deref().unwrap())).collect();
     assert_eq!(found, [("cpu", "x"), ("cpu", "y"), ("cpu", "x")]);
+}
+
+/// The threads of each rank, on CPUs with these numbers of cores. Each of `gpus` is the number of a GPU's CPU.
+fn threads_of_ranks(cores: &[u32], gpus: &[usize], ranks: usize) -> Vec<String> {
+    let (mut sketch, mut threads) = (Sketch::default(), 0..);
+    for (cpu, &count) in cores.iter().enumerate() {
+        let cores: Vec<_> = threads.by_ref().take(count as usize).map(|thread| [thread]).collect();
+        sketch.node(json!({"id": format!("cpu{cpu}"), "kind": "cpu", "cores": cores}));
+        (0..cpu).for_each(|other| _ = sketch.link(&format!("cpu{other}"), &format!("cpu{cpu}"), "cpu", 40e9));
+    }
+    let ids: Vec<_> = (0..gpus.len()).map(|gpu| format!("gpu{gpu}")).collect();
+    ids.iter().zip(gpus).for_each(|(id, cpu)| _ = sketch.gpu(id, &format!("cpu{cpu}"), 1, 1.0));
+    let seats = sketch.build().seats(ranks, &ids.iter().map(|id| &**id).collect::<Vec<_>>()).unwrap();
+    seats.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn no_rank_is_held_to_one_core() {
+    // Virtual machines often give each core a package of its own.
+    assert_eq!(threads_of_ranks(&[1; 4], &[0], 1), ["0-3"]);
+    assert_eq!(threads_of_ranks(&[1; 4], &[], 3), ["0-3"; 3]);
+    assert_eq!(threads_of_ranks(&[1; 4], &[], 4), ["0-3"; 4]);
+    assert_eq!(threads_of_ranks(&[1; 4], &[], 2), ["0-1", "2-3"]);
+}
+
+#[test]
+fn ranks_are_not_crowded_while_other_cores_are_idle() {
+    assert_eq!(threads_of_ranks(&[8, 8], &[0], 16), ["0-15"; 16]);
+    // A cpuset has left few cores near the first three GPUs.
+    assert_eq!(threads_of_ranks(&[2, 14], &[0, 0, 0, 1], 4), ["0-15"; 4]);
+    assert_eq!(threads_of_ranks(&[8, 8], &[0], 4), ["0-1", "2-3", "4-5", "6-7"]);
+    assert_eq!(threads_of_ranks(&[2, 2], &[0, 1], 6), ["0-1", "2-3"].repeat(3));
 }
