@@ -100,6 +100,9 @@ impl<'a> Reader<'a> {
                 .node(node)
                 .names
                 .extend(xml::number::<u32>(gpu, "dev")?.map(|dev| format!("nvml{dev}")));
+            if let Some(capability) = xml::number::<u32>(gpu, "sm")? {
+                self.machine.node(node).add_feature(&format!("sm_{capability}"));
+            }
             self.gpus.push((node, gpu));
         }
         nic.into_iter().try_for_each(|nic| self.describe_nic(node, nic))?;

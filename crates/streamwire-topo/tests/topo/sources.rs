@@ -92,6 +92,12 @@ fn nccl_gives_its_tree_and_one_fabric() {
 }
 
 #[test]
+fn nccl_gives_a_gpus_compute_capability_as_a_feature() {
+    let machine = Topology::parse(&NCCL.replacen("sm=\"80\"", "sm=\"90\"", 1)).unwrap();
+    assert_eq!(machine.all(Kind::Gpu).map(|gpu| gpu.has("sm_90")).collect::<Vec<_>>(), [true, false]);
+}
+
+#[test]
 fn json_gives_the_same_graph_back() {
     let (nccl, live) = (Topology::parse(NCCL).unwrap(), Topology::live().unwrap());
     let cluster = Topology::join([("a", &server()), ("b \"\\", &nccl)]).unwrap();
