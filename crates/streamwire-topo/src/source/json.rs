@@ -12,6 +12,13 @@ use crate::node::{Figure, Kind, Link, LinkKind, MemoryKind, Node, Source};
 
 const VERSION: u32 = 1;
 
+/// What every version has, whatever its other keys.
+#[derive(Deserialize)]
+struct Header<'a> {
+    #[serde(borrow)]
+    version: Option<&'a RawValue>,
+}
+
 /// Its parts stay text until the version is known, and so that an error in one has a line.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -101,14 +108,16 @@ pub(super) fn read(text: &str) -> Result<Topology> {
     let plain = without_comments(text);
     let text = plain.as_deref().unwrap_or(text);
     let offset = |part: &str| part.as_ptr().addr() - text.as_ptr().addr();
-    let document: Document = parse(text, text)?;
-    if let Some(version) =
-        document.version.map(RawValue::get).filter(|&version| version != VERSION.to_string())
-    {
+    let document = parse::<Document>(text, text);
+    let version = match &document {
+        Ok(document) => document.version,
+        Err(_) => parse::<Header>(text, text).ok().and_then(|header| header.version),
+    };
+    if let Some(version) = version.map(RawValue::get).filter(|&version| version != VERSION.to_string()) {
         let cause = format!("the version is {version}, and this release reads version {VERSION}");
         return Err(Error::invalid(cause).at(text, offset(version)));
     }
-    let mut topology = Topology::default();
+    let (document, mut topology) = (document?, Topology::default());
     topology.notes = document.notes;
     for part in document.nodes.iter().map(|part| part.get()) {
         let added = node(parse(text, part)?).and_then(|node| topology.add(node));

@@ -50,6 +50,7 @@ fn a_wrong_topology_gives_its_line_and_cause() {
     );
     let json = [
         ("\"version\": 1", "\"version\": 2", "reads version 1"),
+        ("\"version\": 1", "\"racks\": [], \"version\": 2", "reads version 1"),
         ("\"notes\"", "\"remarks\"", "unknown field `remarks`"),
         ("\"kind\":\"bridge\"", "\"kind\":\"fpga\"", "unknown variant `fpga`"),
         ("\"id\":\"nic1\"", "\"id\":\"nic0\"", "two nodes"),
