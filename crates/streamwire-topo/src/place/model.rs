@@ -1,6 +1,7 @@
 //! A placement problem, and a choice of devices for it.
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -11,7 +12,7 @@ use crate::assumed;
 use crate::error::{Error, Result};
 use crate::graph::Topology;
 use crate::node::Kind;
-use crate::units::show_bytes;
+use crate::units::{show, show_bytes};
 
 const MAX_DEVICES: usize = 512;
 
@@ -95,7 +96,8 @@ impl<'a> Model<'a> {
             outer_ends.push(graph.ends.iter().map(&mut position).collect::<Result<_>>()?);
         }
         let eligible =
-            stages.iter().map(|stage| eligible(topology, &devices, stage)).collect::<Result<_>>()?;
+            stages.iter().map(|stage| eligible(topology, &devices, stage)).collect::<Result<Vec<_>>>()?;
+        check_total_memory(topology, &devices, &stages, &eligible)?;
         let row = || std::iter::repeat_with(OnceCell::new).take(devices.len() + 2 * outside.len()).collect();
         let (ways, finder) = (devices.iter().map(|_| row()).collect(), RefCell::new(Finder::new(topology)));
         Ok(Self { topology, graphs, spans, stages, devices, eligible, outside, outer_ends, finder, ways })
@@ -250,4 +252,36 @@ fn eligible(topology: &Topology, devices: &[Device], stage: &Stage) -> Result<Ve
         "has a predicate".into(),
     )?;
     Ok(left)
+}
+
+/// Fails if the stages that are confined to several memories keep more than those have together. The search would blame
+/// just one of them.
+fn check_total_memory(
+    topology: &Topology,
+    devices: &[Device],
+    stages: &[&Stage],
+    eligible: &[Vec<usize>],
+) -> Result<()> {
+    let mut needs = BTreeMap::<BTreeSet<usize>, f64>::new();
+    for (stage, eligible) in stages.iter().zip(eligible).filter(|(stage, _)| stage.memory > 0) {
+        let memories = eligible.iter().map(|&device| devices[device].memory).collect();
+        *needs.entry(memories).or_default() += stage.memory as f64;
+    }
+    for memories in needs.keys().filter(|memories| memories.len() > 1) {
+        let nodes = memories.iter().map(|&memory| &topology.nodes[memory]);
+        let room = nodes.clone().map(|node| node.room().map_or(f64::INFINITY, |room| room as f64)).sum();
+        let need = needs.iter().filter(|(own, _)| own.is_subset(memories)).map(|(_, bytes)| bytes).sum();
+        let [room, need]: [f64; 2] = [room, need];
+        if need > room {
+            let mut ids: Vec<_> = nodes.take(4).map(|node| node.id.clone()).collect();
+            ids.extend((memories.len() > 4).then(|| format!("{} more", memories.len() - 4)));
+            return Err(Error::impossible(format_args!(
+                "the stages need {} of memory in {}, which have {} together",
+                show(need, "B"),
+                ids.join(", "),
+                show(room, "B")
+            )));
+        }
+    }
+    Ok(())
 }

@@ -127,6 +127,21 @@ fn an_impossible_placement_names_its_constraint() {
 }
 
 #[test]
+fn stages_that_overfill_all_gpus_together_are_told_the_totals() {
+    let place = |count: usize| {
+        let stages =
+            (0..count).map(|stage| Stage::new(stage.to_string(), 1e12).requires("gpu").memory(4 * GB));
+        Sketch::with_gpus(&[8 * GB; 3])
+            .build()
+            .place(&[stages.fold(ComputeGraph::new("model"), ComputeGraph::stage)])
+    };
+    assert_eq!(place(6).unwrap().graphs[0].devices.len(), 3);
+    let error = place(9).unwrap_err();
+    let expected = "need 36 GB of memory in gpu0.mem, gpu1.mem, gpu2.mem, which have 24 GB together";
+    assert!(error.kind() == ErrorKind::Impossible && error.to_string().contains(expected), "{error:?}");
+}
+
+#[test]
 fn pieces_cover_a_flow_in_whole_items() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
