@@ -91,3 +91,28 @@ fn the_outline_says_where_figures_come_from() {
         assert!(text.contains(line), "{line:?} is not in:\n{text}");
     }
 }
+
+#[test]
+fn a_picture_takes_time_in_proportion_to_its_graph() {
+    let seconds = |count: usize| {
+        let (mut sketch, id) = (Sketch::with_gpus(&[]), |number: usize| format!("nic{}", number % count));
+        for number in 0..count {
+            sketch.node(serde_json::json!({"id": id(number), "kind": "nic"})).link(
+                "cpu",
+                &id(number),
+                "pcie",
+                16e9,
+            );
+            (1..3).for_each(|step| _ = sketch.link(&id(number), &id(number + step), "network", 50e9));
+        }
+        let machine = sketch.build();
+        let once = |_| {
+            let start = std::time::Instant::now();
+            assert!(machine.to_svg().contains("more groups of links are not drawn"));
+            start.elapsed().as_secs_f64()
+        };
+        (0..3).map(once).fold(f64::MAX, f64::min)
+    };
+    let (small, large) = (seconds(500), seconds(20_000));
+    assert!(large < 5.0 * 40.0 * small, "{small} s, and {large} s for 40 times the size");
+}

@@ -147,13 +147,13 @@ fn draw(topology: &Topology, title: &str, marks: &Marks, notes: &[String]) -> St
         })
         .collect();
 
+    let on_rails: HashSet<_> = right.iter().flat_map(rails::Rail::nodes).collect();
     // A node shares its row with its first child, so that each link is straight or has one corner.
     let (mut spots, mut y, mut depth) = (HashMap::<usize, Spot>::new(), 20.0, usize::MAX);
     for branch in &forest.branches {
         // A CPU with NVLink needs a clear way to the rails.
-        let has_own_row = parent(branch).is_some_and(|parent| {
-            nodes[parent].kind != Kind::Gpu && right.iter().any(|rail| rail.touches(parent))
-        });
+        let has_own_row = parent(branch)
+            .is_some_and(|parent| nodes[parent].kind != Kind::Gpu && on_rails.contains(&parent));
         let is_first = branch.depth > std::mem::replace(&mut depth, branch.depth);
         y += if is_first && !has_own_row { 0.0 } else { ROW } + if branch.depth == 0 { 10.0 } else { 0.0 };
         let (left, right) = sides[column(branch)];

@@ -22,8 +22,8 @@ pub(super) struct Rail<'a> {
 }
 
 impl Rail<'_> {
-    pub fn touches(&self, node: usize) -> bool {
-        self.members.contains_key(&node)
+    pub fn nodes(&self) -> impl Iterator<Item = usize> {
+        self.members.keys().copied()
     }
 }
 
