@@ -49,7 +49,8 @@ pub(crate) fn show_bytes(bytes: u64) -> String {
 
 pub(crate) fn show_time(seconds: f64) -> String {
     let scales = [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")];
-    let (scale, unit) = scales.into_iter().find(|&(scale, _)| seconds >= scale).unwrap_or((1e-9, "ns"));
+    let (scale, unit) =
+        scales.into_iter().find(|&(scale, _)| seconds >= 0.9995 * scale).unwrap_or((1e-9, "ns"));
     format!("{} {unit}", digits(seconds / scale))
 }
 
@@ -90,7 +91,7 @@ mod tests {
             [15.753e9, 999.7e6, 100.0, 0.0].map(|bytes| show(bytes, "B")),
             ["15.8 GB", "1 GB", "100 B", "0 B"]
         );
-        assert_eq!([2.5, 0.0301, 8e-8].map(show_time), ["2.5 s", "30.1 ms", "80 ns"]);
+        assert_eq!([2.5, 0.9999, 0.0301, 8e-8].map(show_time), ["2.5 s", "1 s", "30.1 ms", "80 ns"]);
         assert_eq!(show_ranges([8, 0, 1, 2, 3, 10, 11]), "0-3,8,10-11");
     }
 }
