@@ -164,9 +164,9 @@ fn jacobi_gives_the_same_bits_however_it_is_run() {
         ("-n 4", [2, 1, 2]),
         ("-n 8", [2, 2, 2]),
         ("-n 4 --host-sync", [2, 1, 2]),
-        ("-n 1 --calls persistent", [1, 1, 1]),
-        ("-n 4 --calls persistent", [2, 1, 2]),
-        ("-n 8 --calls persistent STREAMWIRE_LINK=ucx", [2, 2, 2]),
+        ("-n 1 --calls exchange", [1, 1, 1]),
+        ("-n 4 --calls exchange", [2, 1, 2]),
+        ("-n 8 --calls exchange STREAMWIRE_LINK=ucx", [2, 2, 2]),
         ("-n 8 --threads", [2, 2, 2]),
         ("-n 4 STREAMWIRE_LINK=ucx", [2, 1, 2]),
         ("-n 4 STREAMWIRE_PROGRESS=strict", [2, 1, 2]),
@@ -174,7 +174,7 @@ fn jacobi_gives_the_same_bits_however_it_is_run() {
     ] {
         let report = run(how);
         assert_eq!((&report["grid"], &report["checksum"]), (&json!(grid), &alone["checksum"]), "{how}");
-        assert_eq!(report["calls"], if how.contains("persistent") { "persistent" } else { "exchange" });
+        assert_eq!(report["calls"], if how.contains("--calls") || how.contains("--host-sync") { "exchange" } else { "persistent" });
         assert_eq!(report["host_sync"], how.contains("--host-sync"));
         assert_eq!(
             report["halos"].as_array().unwrap().len(),

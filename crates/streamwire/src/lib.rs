@@ -97,6 +97,7 @@ pub use streamwire_proto::partition::MAX_PARTITIONS;
 #[doc = include_str!("../../../docs/buffers.md")]
 #[doc = include_str!("../../../docs/persistent.md")]
 #[doc = include_str!("../../../docs/layouts.md")]
+#[doc = include_str!("../../../docs/regions.md")]
 #[doc = include_str!("../../../docs/halos.md")]
 #[doc = include_str!("../../../docs/graphs.md")]
 #[doc = include_str!("../../../docs/collectives.md")]

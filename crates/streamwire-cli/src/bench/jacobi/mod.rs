@@ -44,7 +44,7 @@ pub struct Jacobi {
     /// Synchronise the stream before each exchange, and exchange from the host
     #[arg(long, conflicts_with_all = ["calls", "graph"])]
     host_sync: bool,
-    /// The calls that move the halos [default: persistent with --graph, else exchange]
+    /// The calls that move the halos [default: persistent, or exchange with --host-sync]
     #[arg(long)]
     calls: Option<Calls>,
     /// Capture the iterations in a CUDA graph, and replay it
@@ -118,7 +118,7 @@ impl Jacobi {
     }
 
     fn calls(&self) -> Calls {
-        self.calls.unwrap_or(if self.graph { Calls::Persistent } else { Calls::Exchange })
+        self.calls.unwrap_or(if self.host_sync { Calls::Exchange } else { Calls::Persistent })
     }
 
     /// How many persistent or captured sends each halo has.
