@@ -835,8 +835,8 @@ sw_result_t sw_region_key(const sw_region_t *region, sw_key_t *key);
 // put before them is then there.
 //
 // `peer` is the rank that it depends on: rather than wait, it fails if that rank is gone, or if its attachment has
-// failed. With SW_ANY that goes for every rank that has attached the region. With SW_NULL it passes at once. A wait
-// that fails consumes nothing.
+// failed. With SW_ANY it fails if any rank that has attached the region dies or fails in that way, and once no other
+// rank is left. With SW_NULL it passes at once. A wait that fails consumes nothing.
 sw_result_t sw_region_wait(const sw_region_t *region, size_t signal, uint32_t take, int peer, sw_stream_t stream);
 
 // Like a thread's sw_region_wait, for whichever of `count` signals comes first, whose number `signal` becomes. If
@@ -875,7 +875,7 @@ sw_result_t sw_region_set_timeout(sw_region_t *region, double seconds);
 sw_result_t sw_region_close(const sw_region_t *region);
 
 // Frees a region's handle, which may be NULL, and sets it to NULL. It never blocks. One that is still open closes in
-// the background, so its memory has to be from sw_alloc or to stay valid until sw_close.
+// the background, so its memory has to be from sw_alloc or never be freed: only sw_region_close tells when it may be.
 sw_result_t sw_region_free(sw_region_t **region);
 
 // Gets access to a region by its key, and maps it if that is possible. The owner's program takes no part.

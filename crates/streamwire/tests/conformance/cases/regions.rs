@@ -249,15 +249,18 @@ fn a_region_is_attached_only_after_its_stream_has_prepared_it(rank: &Rank) -> Ou
     let (End { order, kind, .. }, gate) = (rank.usual_end(), Gate::new(rank)?);
     let memory = rank.blank(kind, INLINE)?;
     rank.side.meet()?;
+    if !rank.leads() {
+        gate.stall(rank, order)?;
+        // With work of its own queued, the library frees nothing, which would wait for the gate.
+        rank.on(rank.usual_stream()).keep(&memory)?;
+    }
+    rank.side.meet()?;
     if rank.leads() {
         let key = rank.share_key(1, None)?;
         assert_fails(rank.with_timeout(BRIEF).attach(&key), &[ErrorKind::Timeout], "not ready");
         rank.side.meet()?;
         rank.attach(&key)?.signal(0)?;
     } else {
-        gate.stall(rank, order)?;
-        // With work of its own queued, the library frees nothing, which would wait for the gate.
-        rank.on(rank.usual_stream()).keep(&memory)?;
         let region = rank.on(rank.usual_stream()).register(&memory, Permission::Read, 1)?;
         rank.share_key(1, Some(&region))?;
         rank.side.meet()?;
