@@ -53,23 +53,31 @@ __device__ inline void give_signal(u64* counter, u64* mirror) {
   fence(true);
 }
 
+// Only the gate says whether an access is behind a failure. That is a trip over the bus, so it is read only after a
+// kernel has given up, or after a wait that no kernel has watched.
+struct Caution {
+  Fuse* fuse;
+  u64* failure_seen;
+  u64* unwatched;  // null to read the gate in any case
+  u64* survived;   // its value when the gate was last found open
+
+  __device__ bool is_sound() const {
+    const u64 mark = unwatched ? load(unwatched) : 1, seen = load(failure_seen), known = load(survived);
+    if (!seen && mark != 1 && mark == known) return true;
+    if (load(&fuse->gate)) return false;
+    return store(survived, mark), true;
+  }
+
+  __device__ void blow(u64 why) const { sw_detail::blow(fuse, failure_seen, why); }
+};
+
 struct Remote {
   char* data;
   u64 len;
   u64* door;  // the counters begin 128 bytes after it
   u64* mirrors;
-  Fuse* fuse;
-  u64* failure_seen;
-  u64* unwatched;  // null if there is no such word
-  u64* survived;   // its value when the gate was last found open
+  Caution caution;
   u64 signals, flags;
-
-  __device__ bool is_sound() const {
-    const u64 mark = unwatched ? load(unwatched) : 1;
-    if (!load(failure_seen) && mark != 1 && mark == load(survived)) return true;
-    if (load(&fuse->gate)) return false;
-    return store(survived, mark), true;
-  }
 };
 
 struct Region {
@@ -141,11 +149,11 @@ __device__ inline int access(const Remote& remote, u64 needs, u64 offset, char* 
                      : signal >= (long long)remote.signals               ? (u64)kNoSuchSignal
                                                                          : 0;
   if (misuse) {
-    if (leads) blow(remote.fuse, remote.failure_seen, misuse);
+    if (leads) remote.caution.blow(misuse);
     return Group::sync(), SW_DEVICE_INVALID;
   }
   Group::sync();
-  const bool goes = Group::share(leads && enter(remote.door) & remote.is_sound());
+  const bool goes = Group::share(leads && enter(remote.door) & remote.caution.is_sound());
   if (goes && needs == kMayWrite) copy<Group>(local, remote.data + offset, len);
   if (goes && needs == kMayRead) copy<Group>(remote.data + offset, local, len);
   Group::sync();
@@ -153,7 +161,7 @@ __device__ inline int access(const Remote& remote, u64 needs, u64 offset, char* 
     fence(remote.flags & kIsFar);
     if (goes && signal >= 0) give_signal(remote.door + 16 + signal, remote.mirrors + signal);
     leave(remote.door);
-    if (!goes) blow(remote.fuse, remote.failure_seen, kStarved);
+    if (!goes) remote.caution.blow(kStarved);
   }
   return goes ? 0 : SW_DEVICE_FAILED;
 }

@@ -19,10 +19,9 @@ struct Put {
   u64 far;
   Stamp stamp;
   u64* blocks_done;  // zero between launches, and null if nothing follows the copy
-  Fuse* fuse;        // a signal is given only while its gate is open
+  Caution caution;   // with no fuse if there is no signal and no door
   u64* door;         // null if a CPU knows when the kernel runs
   u64 *counter, *mirror;
-  u64* failure_seen;
 };
 
 // One thread of each block, once the block has copied.
@@ -36,7 +35,7 @@ __device__ void conclude(const Put& put, bool failed) {
   }
   if (is_last && !failed && put.counter) give_signal(put.counter, put.mirror);
   if (put.door) leave(put.door);
-  if (is_last && failed && put.door) blow(put.fuse, put.failure_seen, kStarved);
+  if (is_last && failed && put.door) put.caution.blow(kStarved);
   if (is_last && put.stamp.finished) store(put.stamp.clock, put.stamp.finished);
 }
 
@@ -50,9 +49,9 @@ __device__ void run(const Put& put, const sw_walk::Walks* given = nullptr) {
   __shared__ sw_walk::Walks walks;
   const bool leads = threadIdx.x == 0;
   if (Laid) walks.adopt(*given), __syncthreads();
-  // This need not await the predecessor: no kernel admits its successor before its failure has spread.
-  const u64 gate = leads && blockIdx.x == 0 && put.fuse ? load(&put.fuse->gate) : 0;
   await_predecessor();
+  // The last warp has the least to copy.
+  const bool is_spoiled = threadIdx.x == 255 && blockIdx.x == gridDim.x - 1 && put.caution.fuse && !put.caution.is_sound();
   bool shut = false;
   if (put.door) shut = __syncthreads_or(leads && !enter(put.door));
   else admit_successor();
@@ -67,8 +66,8 @@ __device__ void run(const Put& put, const sw_walk::Walks* given = nullptr) {
     if (skew % 16 == 0) copy_words<uint4>(from, to, len, threadIdx.x, 256);
     else copy<Block>(from, to, len);
   }
-  __syncthreads();
-  if (leads && put.blocks_done) conclude(put, shut || gate);
+  const bool failed = __syncthreads_or(is_spoiled) || shut;
+  if (leads && put.blocks_done) conclude(put, failed);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 6) sw_put(const __grid_constant__ Put put) { run<false>(put); }

@@ -36,7 +36,7 @@ def measure(remote: sw.Remote, data: torch.Tensor, side: int, products: int) -> 
 
     batch(1)
     computing, moving = batch(4)
-    puts = int(1.2 * 4 * computing / moving) + 1
+    puts = int(1.5 * 4 * computing / moving) + 1
     pairs = [(batch(0)[0], *batch(puts)) for _ in range(BATCHES)]
     alone, beside, moving = (statistics.median(times) for times in zip(*pairs, strict=True))
     print(f"a product of side {side}: {alone / products:.3f} ms alone, {beside / products:.3f} ms beside puts")

@@ -174,7 +174,10 @@ fn jacobi_gives_the_same_bits_however_it_is_run() {
     ] {
         let report = run(how);
         assert_eq!((&report["grid"], &report["checksum"]), (&json!(grid), &alone["checksum"]), "{how}");
-        assert_eq!(report["calls"], if how.contains("--calls") || how.contains("--host-sync") { "exchange" } else { "persistent" });
+        assert_eq!(
+            report["calls"],
+            if how.contains("--calls") || how.contains("--host-sync") { "exchange" } else { "persistent" }
+        );
         assert_eq!(report["host_sync"], how.contains("--host-sync"));
         assert_eq!(
             report["halos"].as_array().unwrap().len(),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cudarc::driver::{DeviceRepr, sys};
 
 use super::device::RawStream;
-use super::gpu::Gpu;
+use super::gpu::{Counter, Gpu};
 use super::kernels::{TILE, Walks, read_walks};
 use super::rounds::Stamp;
 use crate::buffer::area::Area;
@@ -21,6 +21,23 @@ pub(super) struct Functions {
     pub shut: sys::CUfunction,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Caution {
+    fuse: u64,
+    failure_seen: u64,
+    unwatched: u64,
+    survived: u64,
+}
+
+impl Caution {
+    /// A kernel that is `wary` always reads the gate.
+    pub fn new(gpu: &Gpu, fuse: u64, counter: &Counter, wary: bool) -> Self {
+        let unwatched = gpu.device.unwatched().filter(|_| !wary).unwrap_or(0);
+        Self { fuse, failure_seen: gpu.failure_seen(), unwatched, survived: counter.spare() }
+    }
+}
+
 /// What a kernel passes to `sw_put`, `sw_get` and `sw_signal` of `streamwire_region.cuh`. A reference to it is an
 /// argument for cudarc's `launch_builder`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -30,10 +47,7 @@ pub struct RemoteHandle {
     pub(crate) len: u64,
     pub(crate) door: u64,
     pub(crate) mirrors: u64,
-    pub(crate) fuse: u64,
-    pub(crate) failure_seen: u64,
-    pub(crate) unwatched: u64,
-    pub(crate) survived: u64,
+    pub(crate) caution: Caution,
     pub(crate) signals: u64,
     pub(crate) flags: u64,
 }
@@ -79,11 +93,10 @@ pub(crate) struct Put {
     pub far: u64,
     pub stamp: Stamp,
     pub blocks_done: u64,
-    pub fuse: u64,
+    pub caution: Caution,
     pub door: u64,
     pub counter: u64,
     pub mirror: u64,
-    pub failure_seen: u64,
     /// Their heads. Kernels take them apart from the rest.
     walks: [u64; 2],
 }

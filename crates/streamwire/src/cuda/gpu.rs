@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::capture::Relaxed;
 use super::device::{Device, new_stream};
-use super::kernels::{LAID_TILE, Mirror};
+use super::kernels::{LAID_TILE, Mirror, TILE};
 use super::mappings::{Export, Mappings, is_shadowed};
 use super::memory::DeviceMemory;
 use super::queue::Queue;
@@ -214,7 +214,9 @@ impl Gpu {
     /// How many blocks share a copy of memory that is not contiguous: enough to fill the GPU, and for a long one few
     /// enough that each has much to copy for what it reads of the walks.
     pub fn blocks_to_walk(&self, len: u64) -> u64 {
-        len.div_ceil(LAID_TILE).min(4 * u64::from(self.device.info.sms)).max(len.div_ceil(256 << 10))
+        let sms = u64::from(self.device.info.sms);
+        let blocks = |each, most| len.div_ceil(each).min(most);
+        blocks(LAID_TILE, sms).max(blocks(TILE, 4 * sms)).max(blocks(256 << 10, u64::MAX))
     }
 
     pub fn may_park_widely(&self, lane: &Arc<Lane>) -> bool {

@@ -257,6 +257,11 @@ impl Mappings {
             .map_err(|_| Reason::NotExportable)
     }
 
+    /// Lets go of peers' memory, for a rank that has left: the program's requests may keep its endpoint for long.
+    pub fn forget_imports(&self) {
+        self.tables.lock().imports.clear();
+    }
+
     /// Exports memory without which the library cannot work. The context must be current.
     pub fn export_own(&self, allocation: &Allocation, shared: &Shared) -> Result<Arc<Export>> {
         self.tables.lock().add((allocation, false), None, shared)

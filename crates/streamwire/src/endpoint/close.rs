@@ -157,6 +157,7 @@ impl Endpoint {
         state.kept.drain(..).filter(|(point, _)| !point.is_reached()).for_each(std::mem::forget);
         drop(state);
         self.stop_threads(in_order, deadline);
+        self.gpu.as_ref().inspect(|gpu| gpu.mappings.forget_imports());
         let unreported = std::mem::take(&mut self.state.lock().unreported);
         unreported.into_iter().filter(|failure| !failure.is_seen()).collect()
     }

@@ -14,7 +14,7 @@ use super::fuse::{Fault, Fuse};
 use super::key::Key;
 use super::legs::{Kept, Kit};
 use super::note::{Grant, Grip, Note, Tie, revoked, windows};
-use crate::cuda::access::RemoteHandle;
+use crate::cuda::access::{Caution, RemoteHandle};
 use crate::cuda::gpu::Counter;
 use crate::cuda::import::Import;
 use crate::endpoint::op::Spot;
@@ -368,20 +368,21 @@ impl Attachment {
         };
         gpu.device.bind()?;
         let (fuse, mut books) = (self.fuse.address()?, self.books.lock());
-        if books.survived.is_none() {
-            books.survived = Some(gpu.counter()?);
-            self.fuse.strangers.fetch_add(1, Ordering::AcqRel);
-        }
+        let survived = match &mut books.survived {
+            Some(survived) => survived,
+            none => {
+                let survived = none.insert(gpu.counter()?);
+                self.fuse.strangers.fetch_add(1, Ordering::AcqRel);
+                survived
+            }
+        };
         let Grant { len, signals, permission, .. } = *self.granted();
         Ok(RemoteHandle {
             data: self.mapping().memory.address() as u64,
             len,
             door: *door,
             mirrors: mirrors.address() as u64,
-            fuse,
-            failure_seen: gpu.failure_seen(),
-            unwatched: gpu.device.unwatched().unwrap_or(0),
-            survived: books.survived.as_ref().map_or(0, Counter::spare),
+            caution: Caution::new(gpu, fuse, survived, false),
             signals: signals as u64,
             flags: permission as u64 | u64::from(gpu.has_far_peers) << 2,
         })

@@ -13,7 +13,7 @@ use super::note::Grip;
 use super::relay::Relay;
 use crate::buffer::area::Area;
 use crate::buffer::storage::{Location, Storage};
-use crate::cuda::access::{DOOR_LEN, Put, Walked};
+use crate::cuda::access::{Caution, DOOR_LEN, Put, Walked};
 use crate::cuda::engine;
 use crate::cuda::gpu::Counter;
 use crate::cuda::script::Script;
@@ -213,7 +213,9 @@ impl<'a> Legs<'a> {
         if let Some((door, mirrors)) =
             self.attachment.mapping().link.as_ref().filter(|_| self.door || signal.is_some())
         {
-            (put.fuse, put.failure_seen) = (self.attachment.fuse.address()?, gpu.failure_seen());
+            let (fuse, counter) =
+                (&self.attachment.fuse, get_or_make(&self.kept.kit.counter, || gpu.counter())?);
+            put.caution = Caution::new(gpu, fuse.address()?, counter, self.door || fuse.has_failed());
             put.door = if self.door { *door } else { 0 };
             if let Some(offset) = signal.map(|signal| 8 * signal as u64) {
                 (put.counter, put.mirror) = (door + DOOR_LEN + offset, mirrors.address() as u64 + offset);

@@ -222,7 +222,8 @@ fn a_signal_behind_a_failure_fails_its_wait(rank: &Rank) -> Outcome {
             rank.with_timeout(BRIEF).on(rank.usual_stream()).recv(&memory, 0, 0)?;
             assert_fails(
                 rank.ordered(order).put(&remote, &memory, 0, Some(0)).and(rank.drain(order)),
-                &[Timeout, Aborted], "recv from rank 0",
+                &[Timeout, Aborted],
+                "recv from rank 0",
             );
             assert_fails(remote.signal(0), &[Aborted], "behind a failure");
         } else if let Some(region) = &region {
