@@ -2,8 +2,8 @@
 
     STREAMWIRE_ENGINE=no-sm streamwire run -n 2 --mps -- python peers/overlap.py
 
-Rank 0 multiplies on one stream while it puts on another, for as long as the products take. The two kinds of batch
-alternate, since a GPU's clock drifts as it warms up.
+Rank 0 multiplies on one stream while it puts on another, for longer than the products take. A GPU's clock
+depends on how hot it has just run, so the two kinds of batch alternate, and only their second halves count.
 """
 
 import argparse
@@ -22,33 +22,40 @@ def measure(remote: sw.Remote, data: torch.Tensor, side: int, products: int) -> 
     transfers = torch.cuda.Stream()
 
     def batch(puts: int) -> tuple[float, float]:
-        start, multiplied, moved = (torch.cuda.Event(enable_timing=True) for _ in range(3))  # type: ignore[no-untyped-call]
+        start, half, multiplied, moved = (torch.cuda.Event(enable_timing=True) for _ in range(4))  # type: ignore[no-untyped-call]
         start.record()
-        for _ in range(products):
-            torch.matmul(left, right, out=out)
-        multiplied.record()
+        for end in half, multiplied:
+            for _ in range(products):
+                torch.matmul(left, right, out=out)
+            end.record()
         with torch.cuda.stream(transfers):
             for _ in range(puts):
                 remote.put(data, signal=0)
             moved.record()
         torch.cuda.synchronize()
-        return start.elapsed_time(multiplied), start.elapsed_time(moved)
+        return half.elapsed_time(multiplied), start.elapsed_time(moved)
 
     batch(1)
     computing, moving = batch(4)
-    puts = int(1.5 * 4 * computing / moving) + 1
+    puts = int(1.5 * 4 * 2 * computing / moving) + 1
     pairs = [(batch(0)[0], *batch(puts)) for _ in range(BATCHES)]
     alone, beside, moving = (statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f"a product of side {side}: {alone / products:.3f} ms alone, {beside / products:.3f} ms beside puts")
-    print(f"ratio {beside / alone:.3f}; the puts took {moving / beside:.2f} times as long as the products")
+    print(
+        f"a product of side {side}: {alone / products:.3f} ms alone, {beside / products:.3f} ms beside puts"
+    )
+    print(
+        f"ratio {beside / alone:.3f}; the puts took {moving / (2 * beside):.2f} times as long as the products"
+    )
     print(f"they moved {puts * data.nbytes / moving / 1e6:.1f} GB/s, {remote.path}")
 
 
 def main() -> None:
     """Run one rank."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--side", type=int, default=8192, help="of the square bfloat16 matrices")
-    parser.add_argument("--products", type=int, default=50, help="in a batch")
+    parser.add_argument("--products", type=int, default=50, help="in half a batch")
     parser.add_argument("--mebibytes", type=int, default=64, help="in a put")
     options = parser.parse_args()
     comm = sw.init()

@@ -362,9 +362,11 @@ impl Attachment {
     pub fn device_handle(self: &Arc<Self>, endpoint: &Endpoint) -> Result<RemoteHandle> {
         let _entered = self.enter()?;
         let (Some(gpu), Some((door, mirrors))) = (&endpoint.gpu, &self.mapping().link) else {
-            return Err(Error::invalid(
-                "kernels can reach only device memory that is mapped, on a GPU that they have atomics on, and not under the no-sm engine",
-            ));
+            return Err(Error::invalid(format_args!(
+                "kernels can reach only device memory that is mapped, on a GPU that they have atomics on, and not under \
+                 the no-sm engine; the path is {}",
+                self.path()
+            )));
         };
         gpu.device.bind()?;
         let (fuse, mut books) = (self.fuse.address()?, self.books.lock());

@@ -81,7 +81,7 @@ fn a_wait_in_a_graph_ends_with_its_timeout(rank: &Rank) -> Outcome {
 
 fn a_graph_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
     let (stream, memory, data) =
-        (&rank.gpu().stream, rank.blank(Kind::Raw, LONG)?, rank.filled(Kind::Raw, LONG, 0)?);
+        (&rank.gpu().stream, rank.blank(Kind::AllocDevice, LONG)?, rank.filled(Kind::AllocDevice, LONG, 0)?);
     let (region, remote) = rank.swap_regions(&memory, 1)?;
     let put = || Outcome::Ok(rank.ordered(Order::Cuda).put(&remote, &data, 0, Some(0))?);
     let (ours, theirs) = (Graph::capture(stream, put)?, foreign(rank, put)?);
@@ -179,7 +179,7 @@ fn kernels_put_get_and_wait(rank: &Rank) -> Outcome {
 }
 
 fn a_kernels_wrong_access_touches_nothing(rank: &Rank) -> Outcome {
-    let [data, memory] = [rank.blank(Kind::Raw, 64)?, rank.blank(Kind::Raw, 64)?];
+    let [data, memory] = [rank.blank(Kind::AllocDevice, 64)?, rank.blank(Kind::AllocDevice, 64)?];
     let both = rank.swap_regions(&memory, 1)?;
     assert_eq!(run(rank, &both, [&data, &memory], &Plan { offset: 1, ..ONE_PUT })?, [0, 0, 1]);
     assert_fails(rank.check(), &[Invalid], "out of the region's bounds");
@@ -187,11 +187,15 @@ fn a_kernels_wrong_access_touches_nothing(rank: &Rank) -> Outcome {
 }
 
 fn a_kernels_wait_for_a_signal_ends_with_its_timeout(rank: &Rank) -> Outcome {
-    let memory = rank.blank(Kind::Raw, 64)?;
+    let memory = rank.blank(Kind::AllocDevice, 64)?;
     let (region, remote) = rank.swap_regions(&memory, 1)?;
     let plan = Plan { puts: false, waits: rank.leads(), ..ONE_PUT };
-    let counts =
-        run(rank, &(region.with_timeout(BRIEF * 4), remote), [&rank.blank(Kind::Raw, 64)?, &memory], &plan)?;
+    let counts = run(
+        rank,
+        &(region.with_timeout(BRIEF * 4), remote),
+        [&rank.blank(Kind::AllocDevice, 64)?, &memory],
+        &plan,
+    )?;
     assert_eq!(counts, [0, rank.leads().into(), 0]);
     if rank.leads() {
         assert_fails(rank.check(), &[Timeout], "wait in a kernel");
@@ -200,7 +204,8 @@ fn a_kernels_wait_for_a_signal_ends_with_its_timeout(rank: &Rank) -> Outcome {
 }
 
 fn a_kernel_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
-    let (stream, data, memory) = (&rank.gpu().stream, rank.blank(Kind::Raw, 64)?, rank.blank(Kind::Raw, 64)?);
+    let (stream, data, memory) =
+        (&rank.gpu().stream, rank.blank(Kind::AllocDevice, 64)?, rank.blank(Kind::AllocDevice, 64)?);
     let ((region, remote), tally) = (rank.swap_regions(&memory, 1)?, rank.tally()?);
     let handle = remote.device_handle()?;
     rank.side.meet()?;

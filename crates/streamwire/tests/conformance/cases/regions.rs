@@ -37,7 +37,9 @@ fn puts_and_gets_move_bytes_in_every_order_and_memory(rank: &Rank) -> Outcome {
         );
         let is_mapped = rank.setup.is_local() && (far != Kind::Vec || rank.setup.single_copy);
         let is_direct = is_mapped && !(far.on_device() && rank.setup.no_sm());
-        assert_eq!(remote.path() == Path::Direct, is_direct, "{far:?}: {}", remote.path());
+        // Requests that earlier cases have leaked may still have freed memory mapped.
+        let is_shadowed = far == Kind::Raw && remote.path() == Path::Staged(Reason::AddressReused);
+        assert!(is_shadowed || (remote.path() == Path::Direct) == is_direct, "{far:?}: {}", remote.path());
         for &near in rank.kinds() {
             let [data, back] = [rank.blank(near, LONG)?, rank.blank(near, LONG)?];
             for (&order, (len, offset)) in
