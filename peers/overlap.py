@@ -19,7 +19,7 @@ BATCHES = 9
 def measure(remote: sw.Remote, data: torch.Tensor, side: int, products: int) -> None:
     """Print the median time of a product in both kinds of batch, and how much was moved beside them."""
     left, right, out = (torch.randn(side, side, device="cuda", dtype=torch.bfloat16) for _ in range(3))
-    transfers = torch.cuda.Stream()
+    transfers = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def batch(puts: int) -> tuple[float, float]:
         start, half, multiplied, moved = (torch.cuda.Event(enable_timing=True) for _ in range(4))  # type: ignore[no-untyped-call]
