@@ -39,6 +39,7 @@ mod link;
 pub mod runner;
 mod scratch;
 mod stream;
+pub mod trace;
 mod ucx;
 
 pub use bytemuck::Pod;
