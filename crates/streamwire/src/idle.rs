@@ -58,6 +58,43 @@ impl Idle {
     }
 }
 
+/// The pauses of a thread that serves what a bell tells it of.
+pub(crate) struct Servant<'a> {
+    bell: &'a Bell,
+    idle: Idle,
+    armed: Option<u32>,
+}
+
+impl<'a> Servant<'a> {
+    pub fn new(bell: &'a Bell) -> Self {
+        Self { bell, idle: Idle::default(), armed: None }
+    }
+
+    /// Something has happened, so more may follow soon.
+    pub fn reset(&mut self) {
+        self.idle.reset();
+    }
+
+    /// Lets a moment pass if the thread `polls`, and calls `nod_off` before that comes to a nap. Otherwise it sleeps
+    /// for as long as `rest` says.
+    pub fn pause(&mut self, polls: bool, rest: impl FnOnce() -> Duration, nod_off: impl FnOnce()) {
+        self.bell.set_attentive(polls);
+        let Some(nap) = (if polls { self.idle.pause(4, || false) } else { Some(rest()) }) else { return };
+        // Once armed, the thread makes one more pass before it sleeps.
+        let Some(rings) = self.armed.take() else {
+            self.armed = Some(self.bell.arm());
+            return;
+        };
+        polls.then(nod_off);
+        sleep(self.bell, rings, nap);
+        self.bell.disarm();
+        // A call has woken it, and its stream will soon get there.
+        if self.bell.futex().load(Ordering::Relaxed) != rings {
+            self.idle.reset();
+        }
+    }
+}
+
 /// Spins for some tens of microseconds, and says whether `news` came.
 pub(crate) fn spin_briefly(news: impl Fn() -> bool) -> bool {
     // A pause is a tenth of a short message's whole trip, so the first microseconds go without.

@@ -5,7 +5,7 @@
 #include <functional>
 #include <streamwire_region.cuh>
 
-#include "expect.h"
+#include "cases.cuh"
 
 #define CUDA(call) EXPECT((call) == cudaSuccess)
 
@@ -328,18 +328,7 @@ int main(int argc, char **argv) {
   CUDA(cudaMallocHost(&score, sizeof *score));
   *score = {};
 
-  int named = 0;
-  auto run = [&](const char *name, const std::function<void()> &body) {
-    bool wanted = argc == 1;
-    for (int i = 1; i < argc; i++) wanted |= !strcmp(argv[i], name);
-    if (!wanted) return;
-    named++;
-    if (rank == 0) fprintf(stderr, "%s\n", name);
-    // It ends a case that hangs inside CUDA.
-    alarm(30);
-    body();
-    OK(sw_barrier(comm, SW_THREAD));
-  };
+  Cases run(comm, argc, argv);
   run("thread", [] { accesses(THREAD); });
   run("stream", [] { accesses(STREAM); });
   run("graph", [] { accesses(GRAPH); });
@@ -347,7 +336,6 @@ int main(int argc, char **argv) {
   run("messages", messages);
   run("halo", halo);
   run("pool", pool_memory);
-  EXPECT(argc == 1 || named == argc - 1);
 
   CUDA(cudaStreamDestroy(stream));
   OK(sw_close(comm));

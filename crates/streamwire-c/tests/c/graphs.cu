@@ -5,7 +5,7 @@
 #include <functional>
 #include <streamwire_device.cuh>
 
-#include "expect.h"
+#include "cases.cuh"
 
 #define CUDA(call) EXPECT((call) == cudaSuccess)
 
@@ -361,18 +361,7 @@ int main(int argc, char **argv) {
   order = sw_cuda_stream(stream);
   OK(sw_cpu_stream_create(&worker));
 
-  int named = 0;
-  auto run = [&](const char *name, const std::function<void()> &body) {
-    bool wanted = argc == 1;
-    for (int i = 1; i < argc; i++) wanted |= !strcmp(argv[i], name);
-    if (!wanted) return;
-    named++;
-    if (rank == 0) fprintf(stderr, "%s\n", name);
-    // It ends a case that hangs inside CUDA.
-    alarm(60);
-    body();
-    OK(sw_barrier(comm, SW_THREAD));
-  };
+  Cases run(comm, argc, argv);
   run("messages", [] { with_every_memory(plain_messages); });
   run("persistent", [] { with_every_memory(persistent_requests); });
   run("partitions", [] { with_every_memory(partitions_on_the_stream); });
@@ -382,7 +371,6 @@ int main(int argc, char **argv) {
   run("streams", allreduce_on_passing_streams);
   run("setup", set_up_in_a_capture);
   run("timeout", timeout);
-  EXPECT(argc == 1 || named == argc - 1);
 
   OK(sw_cpu_stream_destroy(&worker));
   CUDA(cudaStreamDestroy(stream));

@@ -211,7 +211,7 @@ impl Mappings {
         self.export_for(true, allocation, bytes, shared)
     }
 
-    /// Has the export of a region that is closed withdrawn, unless the limit has room for it. Makes no CUDA call.
+    /// Has the export of a region that is closed withdrawn, unless it is of the library's own memory. Makes no CUDA call.
     pub fn release_region(&self, export: Arc<Export>) {
         let uncounted = (export.for_region && !export.allocation.ours).then_some(export.allocation.id);
         drop(export);

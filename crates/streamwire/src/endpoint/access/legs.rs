@@ -207,14 +207,13 @@ impl<'a> Legs<'a> {
     fn launch(&self, script: &mut Script<'_>, mut put: Put, is_last: bool) -> Result<()> {
         let (gpu, signal) = (script.gpu, self.carry.signal.filter(|_| is_last));
         put.far |= u64::from(gpu.has_far_peers);
-        if self.door || signal.is_some() || is_last && !script.is_captured() {
-            put.blocks_done = get_or_make(&self.kept.kit.counter, || gpu.counter())?.address();
-        }
-        if let Some((door, mirrors)) =
-            self.attachment.mapping().link.as_ref().filter(|_| self.door || signal.is_some())
-        {
-            let (fuse, counter) =
-                (&self.attachment.fuse, get_or_make(&self.kept.kit.counter, || gpu.counter())?);
+        let counts_blocks = self.door || signal.is_some() || is_last && !script.is_captured();
+        let counter =
+            counts_blocks.then(|| get_or_make(&self.kept.kit.counter, || gpu.counter())).transpose()?;
+        put.blocks_done = counter.map_or(0, Counter::address);
+        let link = self.attachment.mapping().link.as_ref().filter(|_| self.door || signal.is_some());
+        if let Some(((door, mirrors), counter)) = link.zip(counter) {
+            let fuse = &self.attachment.fuse;
             put.caution = Caution::new(gpu, fuse.address()?, counter, self.door || fuse.has_failed());
             put.door = if self.door { *door } else { 0 };
             if let Some(offset) = signal.map(|signal| 8 * signal as u64) {

@@ -10,7 +10,7 @@ use rustix::process::{Pid, test_kill_process};
 
 use super::exposure::{Books, Exposure, Place, Stage};
 use super::note::{Grip, Note};
-use super::waits::{Wanted, Watch};
+use super::waits::{Runs, Wanted, Watch};
 use crate::cuda::access;
 use crate::cuda::script::Script;
 use crate::endpoint::{Call, Endpoint};
@@ -19,6 +19,9 @@ use crate::failure::Failure;
 use crate::interrupt;
 use crate::link::peer::Fate;
 use crate::stream::lane::Point;
+
+/// A grief that has been reported still ends the waits that were called before, so the latest are kept.
+const OLD_GRIEFS: usize = 1024;
 
 impl Place {
     fn is_served(&self) -> bool {
@@ -58,6 +61,8 @@ impl Books {
             griefs.extend(has_died.then(|| (rank, Failure::new(endpoint.fate_of(rank).loss(rank)))));
             !has_died
         });
+        let recent = griefs.len().saturating_sub(OLD_GRIEFS);
+        griefs.extract_if(..recent, |(_, grief)| grief.is_seen()).for_each(drop);
         places.retain(|&(rank, _), place| {
             let is_over = place.has_left || at_rest.get(rank as usize) == Some(&true) && !place.lingers();
             let stays = place.is_served() || !is_over;
@@ -186,7 +191,7 @@ impl Exposure {
         };
         gpu.device.bind()?;
         let what = call.operation(&self.group, false, None, None);
-        let watch = Watch::new(endpoint, self, what, Wanted::NOTHING, None, None)?;
+        let watch = Watch::new(endpoint, self, what, Wanted::NOTHING, Runs::Once(None), false)?;
         let fuse = watch.fuse.address()?;
         self.books.lock().watches.push(Arc::clone(&watch));
         let before = |start: &Point| watch.fuse.fly(endpoint, start, false);

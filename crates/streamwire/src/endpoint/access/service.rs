@@ -12,7 +12,7 @@ use super::relay::Step;
 use crate::endpoint::Endpoint;
 use crate::endpoint::progress::GPU_CHECK;
 use crate::error::{Error, ErrorKind, Result};
-use crate::idle::{self, Idle};
+use crate::idle::Servant;
 
 /// How often it looks at everything, for deadlines and for kernels that have given up.
 const TICK: Duration = Duration::from_millis(20);
@@ -82,8 +82,8 @@ impl Endpoint {
     }
 
     pub(super) fn serve_regions(&self) {
-        let (regions, bell) = (&self.regions, &self.shared.control().regions);
-        let (mut idle, mut armed, mut ticked) = (Idle::default(), None, Instant::now());
+        let (regions, mut servant, mut ticked) =
+            (&self.regions, Servant::new(&self.shared.control().regions), Instant::now());
         while !regions.stopped.load(Ordering::Acquire) {
             let now = Instant::now();
             let thoroughly = regions.stirred.swap(false, Ordering::AcqRel) || now - ticked >= TICK;
@@ -93,24 +93,11 @@ impl Endpoint {
                 self.shared.control().ring(None);
             }
             if moved {
-                idle.reset();
+                servant.reset();
                 continue;
             }
-            bell.set_attentive(polls);
             let is_empty = || regions.exposures.lock().is_empty() && regions.attachments.lock().is_empty();
-            let rest = || if is_empty() { DORMANT } else { TICK };
-            let Some(nap) = (if polls { idle.pause(4, || false) } else { Some(rest()) }) else { continue };
-            // Once armed, it makes one more pass before it sleeps.
-            let Some(rings) = armed.take() else {
-                armed = Some(bell.arm());
-                continue;
-            };
-            polls.then(|| self.leave_network_alone());
-            idle::sleep(bell, rings, nap);
-            bell.disarm();
-            if bell.futex().load(Ordering::Relaxed) != rings {
-                idle.reset();
-            }
+            servant.pause(polls, || if is_empty() { DORMANT } else { TICK }, || self.leave_network_alone());
         }
         self.dismantle_regions();
     }

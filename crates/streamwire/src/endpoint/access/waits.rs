@@ -52,6 +52,14 @@ fn concede((error, grief): Despair) -> Error {
     error
 }
 
+/// How often a [`Watch`] runs.
+#[derive(Clone, Copy)]
+pub(super) enum Runs {
+    /// With the deadline that its kernel has.
+    Once(Option<Instant>),
+    Repeatedly,
+}
+
 /// A wait that no thread of the program makes.
 pub(super) struct Watch {
     pub fuse: Arc<Fuse>,
@@ -69,30 +77,29 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// `relayed` says, for a wait that a CPU makes for a CUDA stream, whether it repeats.
+    /// It is `relayed` if a CPU makes it for a CUDA stream.
     pub fn new(
         endpoint: &Endpoint,
         exposure: &Exposure,
         what: Operation,
         wanted: Wanted,
-        deadline: Option<Instant>,
-        relayed: Option<bool>,
+        runs: Runs,
+        relayed: bool,
     ) -> Result<Arc<Self>> {
+        let (era, deadline) = match runs {
+            Runs::Once(deadline) => (Some(Era::now()), deadline),
+            Runs::Repeatedly => (None, None),
+        };
         Ok(Arc::new(Self {
             fuse: Fuse::new(endpoint, what, &exposure.group)?,
             wanted,
-            era: Some(Era::now()),
+            era,
             deadline,
-            relay: relayed.map(|repeats| Relay::new(endpoint, repeats)).transpose()?,
+            relay: relayed.then(|| Relay::new(endpoint, era.is_none())).transpose()?,
             start: OnceLock::new(),
             despair: Mutex::default(),
             restless: Mutex::default(),
         }))
-    }
-
-    fn for_ever(mut self: Arc<Self>) -> Arc<Self> {
-        Arc::get_mut(&mut self).into_iter().for_each(|watch| (watch.era, watch.deadline) = (None, None));
-        self
     }
 
     fn fly(&self, endpoint: &Endpoint, start: &Point) {
@@ -301,10 +308,10 @@ impl Exposure {
         }
         let by_kernel =
             self.counters.is_some() && endpoint.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels);
-        let watch = |deadline, relayed| Watch::new(endpoint, self, what, wanted, deadline, relayed);
+        let watch = |runs, relayed| Watch::new(endpoint, self, what, wanted, runs, relayed);
         match (&target, &endpoint.gpu) {
             (Target::Cuda(queue), Some(gpu)) => {
-                let watch = self.enlist(watch(call.deadline, (!by_kernel).then_some(false))?)?;
+                let watch = self.enlist(watch(Runs::Once(call.deadline), !by_kernel)?)?;
                 let before = |start: &Point| watch.fly(endpoint, start);
                 let body = |script: &mut Script<'_>| {
                     self.write_wait(endpoint, script, &watch, Timer::until(call.deadline), None)
@@ -315,11 +322,11 @@ impl Exposure {
             }
             (Target::Captured(capture), Some(gpu)) => {
                 Script::check_capture(gpu)?;
-                let watch = self.enlist(watch(None, (!by_kernel).then_some(true))?.for_ever())?;
+                let watch = self.enlist(watch(Runs::Repeatedly, !by_kernel)?)?;
                 self.capture_wait(endpoint, gpu, capture, watch, call.deadline)
             }
             (Target::Cpu(stream), _) => {
-                let (watch, mut turn) = (self.enlist(watch(None, None)?)?, stream.lane().turn());
+                let (watch, mut turn) = (self.enlist(watch(Runs::Once(None), false)?)?, stream.lane().turn());
                 watch.fly(endpoint, &stream.lane().next());
                 let (endpoint, exposure, timer) =
                     (Arc::clone(endpoint), Arc::clone(self), Timer::until(call.deadline));
@@ -427,9 +434,8 @@ impl Exposure {
         let watch = match handle.take_if(|watch| !watch.fuse.has_failed()) {
             Some(watch) => watch,
             None => {
-                let watch =
-                    Watch::new(endpoint, self, what, Wanted { take: 1, ..Wanted::NOTHING }, None, None)?
-                        .for_ever();
+                let wanted = Wanted { take: 1, ..Wanted::NOTHING };
+                let watch = Watch::new(endpoint, self, what, wanted, Runs::Repeatedly, false)?;
                 // Kernels may still have the last one's address.
                 handle.take().inspect(|failed| failed.fuse.retire());
                 watch.fuse.strangers.store(1, Ordering::Release);

@@ -11,7 +11,7 @@ use super::link::Errand;
 use super::matching::Matcher;
 use super::relay::Effort;
 use crate::endpoint::Endpoint;
-use crate::idle::{self, Idle};
+use crate::idle::Servant;
 use crate::link::peer::Fate;
 
 /// How often it looks at every end, for deadlines and for kernels that have given up.
@@ -119,33 +119,18 @@ impl Service<'_, '_> {
     }
 
     fn run(&mut self) {
-        let (pairs, bell) = (&self.endpoint.pairs, &self.endpoint.shared.control().pairs);
-        let (mut idle, mut armed) = (Idle::default(), None);
+        let (pairs, mut servant) =
+            (&self.endpoint.pairs, Servant::new(&self.endpoint.shared.control().pairs));
         while !pairs.stopped.load(Ordering::Acquire) {
             if self.pass() {
-                idle.reset();
+                servant.reset();
                 continue;
             }
             let leaving = pairs.is_closing() && !self.endpoint.pairs_are_drained();
             let stirred = pairs.stirred.fetch_or(leaving, Ordering::AcqRel) || leaving;
             let polls = !self.watched.is_empty() || !self.matcher.uncleared.is_empty() || stirred;
-            bell.set_attentive(polls);
             let rest = || if pairs.ends.lock().is_empty() { DORMANT } else { self.tick() };
-            let Some(nap) = (if polls { idle.pause(4, || false) } else { Some(rest()) }) else { continue };
-            // Once armed, it makes one more pass before it sleeps.
-            let Some(rings) = armed.take() else {
-                armed = Some(bell.arm());
-                continue;
-            };
-            if polls {
-                self.endpoint.leave_network_alone();
-            }
-            idle::sleep(bell, rings, nap);
-            bell.disarm();
-            // A call has woken it, and its stream will soon get there.
-            if bell.futex().load(Ordering::Relaxed) != rings {
-                idle.reset();
-            }
+            servant.pause(polls, rest, || self.endpoint.leave_network_alone());
         }
     }
 }
