@@ -65,7 +65,7 @@ struct Desk {
   u64 linked;
   u64 link[4];
   alignas(128) u64 fault;
-  u64 parked, handed_over, answer, way;
+  u64 parked, handed_over, answer, way, awaited;
   alignas(128) u64 begun;
   u64 asked, opened, done, finished;
   alignas(128) u64 counter;
@@ -284,6 +284,10 @@ __device__ __noinline__ inline void give_up(End end) {
   set_bits(&end.state->door, kOver);
 }
 
+// The partition that a condition is about, counted from one.
+template <class Condition>
+__device__ inline u64 partition_of(const Condition&) { return 0; }
+
 // Gives up if the condition can no longer be met, and says whether it has. One thread looks for all that wait.
 template <class Condition>
 __device__ inline bool look(const End& end, const Condition& is_met) {
@@ -293,6 +297,7 @@ __device__ inline bool look(const End& end, const Condition& is_met) {
   if (door & kShut || gate & kFailed || (gate & kEnded && !is_met())) return give_up(end), true;
   // The CPU clears this, and times the wait for as long as it keeps coming back.
   store(&end.desk->parked, load(&end.state->round));
+  store(&end.desk->awaited, partition_of(is_met));
   return false;
 }
 
@@ -430,6 +435,8 @@ struct Arrival {
     return way;
   }
 };
+
+__device__ inline u64 partition_of(const Arrival& arrival) { return arrival.mark - arrival.end.mark(0) + 1; }
 
 __device__ inline bool may_be_relayed(const End& end, u64 round) { return load(&end.state->handed_over_at) - 1 >= round; }
 

@@ -33,6 +33,7 @@ enum : u64 { kNanosecondsBetweenGates = 500000 };
 struct Fuse {
   alignas(128) u64 gate;
   alignas(128) u64 fault;
+  u64 parked;  // a kernel that waits stores its place in the line here, above its signal, again and again
 };
 
 // Holds the caller until the CPU has failed what is queued behind it.
@@ -122,6 +123,7 @@ struct Ticket {
       u64 gate = 0;
       if (now - looked > kNanosecondsBetweenGates) {
         looked = now, gate = acquire(&region.fuse->gate);
+        store(&region.fuse->parked, last << 16 | signal);
         // One ahead of it may have left the line.
         last = min(last, load(region.claims + signal));
       }

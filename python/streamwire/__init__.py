@@ -15,13 +15,14 @@ from pathlib import Path as _Path
 from . import topo
 from ._buffer import Buffer
 from ._constants import ANY, NULL
-from ._errors import Aborted, Closed, Error, Limit, Mismatch, PeerLost, RankFailed, Timeout, Truncated
+from ._errors import Aborted, Cancelled, Closed, Error, Limit, Mismatch, PeerLost, RankFailed, Timeout, Truncated
 from ._join import init, join
 from ._listen import connect, listen
 from ._native import VERSION as __version__
 from ._native import (
     Channel,
     Comm,
+    Counter,
     CpuStream,
     Grid,
     Halo,
@@ -31,6 +32,7 @@ from ._native import (
     Persistent,
     Region,
     Remote,
+    Report,
     Request,
     Selection,
     Status,
@@ -49,9 +51,11 @@ __all__ = [
     "NULL",
     "Aborted",
     "Buffer",
+    "Cancelled",
     "Channel",
     "Closed",
     "Comm",
+    "Counter",
     "CpuStream",
     "Error",
     "Grid",
@@ -66,6 +70,7 @@ __all__ = [
     "RankFailed",
     "Region",
     "Remote",
+    "Report",
     "Request",
     "Selection",
     "Status",

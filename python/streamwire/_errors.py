@@ -24,6 +24,10 @@ class Aborted(Error):
     """The other end gave the transfer up, or it was queued behind a failure."""
 
 
+class Cancelled(Error):
+    """The program has cancelled the request before it was matched. No data has moved."""
+
+
 class Mismatch(Error, ValueError):
     """The ranks' calls do not go together."""
 

@@ -98,9 +98,14 @@ def signalled(call):
 
 
 def test_ctrl_c_ends_the_waits(listener, unheard):
-    for wait in (lambda: listener.accept(timeout=math.inf), lambda: sw.connect(unheard, timeout=math.inf)):
-        with pytest.raises(KeyboardInterrupt):
-            signalled(wait)
+    # A job in the background inherits SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for wait in (lambda: listener.accept(timeout=math.inf), lambda: sw.connect(unheard, timeout=math.inf)):
+            with pytest.raises(KeyboardInterrupt):
+                signalled(wait)
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_a_signals_handler_may_close_the_listener(listener):

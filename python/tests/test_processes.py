@@ -377,3 +377,18 @@ def test_the_command_passes_ctrl_c_on():
         time.sleep(0.1)
         launcher.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in launcher.communicate(timeout=20)[1]
+
+
+def test_another_thread_can_abort_a_wait():
+    program = """
+        comm = sw.init()
+        if comm.rank == 0:
+            threading.Timer(0.2, comm.abort).start()
+        try:
+            comm.allreduce(np.zeros(4)) if comm.rank == 0 else comm.recv(np.zeros(1), 0)
+        except sw.Error as error:
+            print(comm.rank, type(error).__name__)
+    """
+    done = run(program, 2)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert sorted(done.stdout.splitlines()) == ["0 Closed", "1 PeerLost"]

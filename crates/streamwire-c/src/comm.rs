@@ -145,6 +145,15 @@ pub unsafe extern "C" fn sw_close(comm: *mut sw_comm_t) -> sw_result_t {
     entry("close", || Ok(unsafe { sw_comm_t::take(comm) }?.close()?))
 }
 
+/// Leaves the job as a rank that has failed. Any thread may call it: the calls that others are in, and what is queued on
+/// streams, fail with SW_ERROR_CLOSED, and peers get SW_ERROR_PEER_LOST. The handle stays, to be released.
+///
+/// For a derived communicator it only makes later calls fail.
+#[unsafe(no_mangle)]
+pub extern "C" fn sw_abort(comm: Option<&sw_comm_t>) -> sw_result_t {
+    entry("abort", || required(comm, "comm").map(|handle| handle.comm.clone().abort()))
+}
+
 /// Gives up a handle, which may be NULL. The job's communicator closes once its handles, those of derived
 /// communicators and all persistent requests, regions, attachments and halo plans are gone.
 #[unsafe(no_mangle)]

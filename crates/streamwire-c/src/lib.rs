@@ -51,6 +51,7 @@ mod task;
 
 mod info;
 mod path;
+mod report;
 
 /// cbindgen:ignore
 mod topo;

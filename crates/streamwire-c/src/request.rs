@@ -62,6 +62,15 @@ impl Slot {
         unsafe { self.0.as_mut() }.map(|request| &mut request.kind)
     }
 
+    /// Frees the request, whose transfer goes on unless it is over.
+    fn free(&mut self) {
+        let handle = std::mem::take(&mut self.0);
+        if !handle.is_null() {
+            // SAFETY: the handle came from `give`, and the program has just lost it.
+            drop(unsafe { Box::from_raw(handle) });
+        }
+    }
+
     /// Frees the request once `end` has ended its transfer. `None` if it is null.
     pub fn end<T>(&mut self, end: impl FnOnce(Kind) -> Result<T>) -> Result<Option<T>> {
         let handle = std::mem::take(&mut self.0);
@@ -161,18 +170,38 @@ pub extern "C" fn sw_request_set_timeout(request: Option<&mut sw_request_t>, sec
     })
 }
 
-/// Frees a request without blocking. A stream is made to wait for its transfer. A thread's receive that has no message
-/// yet is withdrawn, and its other transfers finish in the background, for which their buffers must stay valid.
+/// Takes a transfer back if it is not matched yet, and sets `cancelled` to whether it has. Then no data moves, the other
+/// ranks see nothing of it, and the request is freed and set to NULL. Otherwise it has to be waited for as usual. A send
+/// that is complete without its receiver, as one to another host always is, cannot be taken back.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sw_request_free(request: Option<&mut *mut sw_request_t>) -> sw_result_t {
-    entry("request_free", || {
-        let handle = std::mem::take(required(request, "request")?);
-        if !handle.is_null() {
-            // SAFETY: the C contract. The handle came from `give`.
-            drop(unsafe { Box::from_raw(handle) });
+pub unsafe extern "C" fn sw_cancel(
+    request: *mut *mut sw_request_t,
+    cancelled: Option<&mut MaybeUninit<c_int>>,
+) -> sw_result_t {
+    entry("cancel", || {
+        let out = required(cancelled, "cancelled")?.write(0);
+        // SAFETY: the C contract.
+        let slot = unsafe { Slot::one(request) }?;
+        let is_cancelled = match slot.kind() {
+            None => false,
+            Some(Kind::Vacant) => return Err(vacant()),
+            Some(Kind::Thread(request)) => request.cancel(),
+            Some(Kind::Stream(request)) => request.cancel(),
+        };
+        *out = is_cancelled.into();
+        if is_cancelled {
+            slot.free();
         }
         Ok(())
     })
+}
+
+/// Frees a request without blocking. A stream is made to wait for its transfer. A thread's receive that has no message
+/// yet is withdrawn, and its other transfers finish in the background, for which their buffers must stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sw_request_free(request: *mut *mut sw_request_t) -> sw_result_t {
+    // SAFETY: the C contract.
+    entry("request_free", || unsafe { Slot::one(request) }.map(Slot::free))
 }
 
 pub(crate) fn vacant() -> Error {

@@ -5,9 +5,11 @@ mod info;
 mod output;
 mod place;
 mod run;
+mod status;
 mod topo;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
@@ -27,6 +29,8 @@ struct Cli {
 enum Command {
     /// Run a program as several ranks on this host
     Run(run::Run),
+    /// Show what the ranks of a running job wait for, and why they may wait for ever
+    Status(status::Status),
     /// Measure transfers or a whole solver, and check the data that they move
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -56,13 +60,17 @@ pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let Invocation { arguments, .. } = INVOCATION.get_or_init(|| Invocation { program, arguments });
     let outcome = match Cli::parse_from([&"streamwire".into()].into_iter().chain(arguments)).command {
         Command::Run(run) => Ok(run.execute()),
+        Command::Status(status) => status.execute(),
         Command::Bench(bench) => bench.execute(),
         Command::Info(info) => info.execute().map(|()| 0),
         Command::Topo(topo) => topo.execute().map(|()| 0),
         Command::Place(place) => place.execute().map(|()| 0),
     };
-    outcome.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "streamwire: {error}");
-        1
-    })
+    outcome.unwrap_or_else(|error| complain(&error))
+}
+
+/// Returns the exit status for an error.
+fn complain(error: &dyn Display) -> u8 {
+    let _ = writeln!(io::stderr(), "streamwire: {error}");
+    1
 }

@@ -29,6 +29,7 @@ fn main() {
         jacobi_gives_the_bits_of_one_host,
         ranks_that_have_only_variables_meet_too,
         a_cut_link_is_a_lost_peer,
+        status_on_one_host_covers_all,
         a_silent_launcher_is_lost,
         a_wrong_interface_is_named,
         an_unreachable_rendezvous_is_named,
@@ -224,6 +225,23 @@ fn a_cut_link_is_a_lost_peer(network: &Network) {
     first.ends(1, &["PeerLost", "lost node 2"]);
     second.ends(1, &["PeerLost"]);
     third.ends(1, &["PeerLost", "peer_timeout (2s)"]);
+}
+
+fn status_on_one_host_covers_all(network: &Network) {
+    let status = || network.scene.start(&format!("{} @ status --json", network.on(1, "")));
+    status().ends(1, &["you have no job on this host"]);
+    let nodes = network.converse("", 2, "");
+    let report = status().report();
+    let has_talked = |rank: &serde_json::Value| {
+        rank["silence"].is_null() && rank["counters"][0]["sent"].as_u64() > Some(0)
+    };
+    assert_eq!(
+        report["ranks"].as_array().unwrap().iter().filter(|rank| has_talked(rank)).count(),
+        2 * HOSTS,
+        "{report}"
+    );
+    network.scene.go();
+    nodes.into_iter().for_each(|node| _ = node.ends(0, &[]));
 }
 
 fn packets_from(node: &Running) -> u64 {

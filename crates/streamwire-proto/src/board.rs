@@ -98,6 +98,11 @@ impl Board {
         self.lock.compare_exchange(0, rank + 1, Acquire, Relaxed).ok().map(|_| Locked { board: self, rank })
     }
 
+    /// The rank that holds the lock.
+    pub fn holder(&self) -> Option<u32> {
+        self.lock.load(Relaxed).checked_sub(1)
+    }
+
     /// Frees the lock if `rank`, which has died, holds it (rule 2). The caller has seen the death, and so the dead
     /// rank's claims, and passes them on to the next holder.
     pub fn break_lock(&self, rank: u32) {

@@ -103,6 +103,8 @@ pub struct Reports {
     pub answer: AtomicU64,
     /// The [`Way`] of the last round that kernels ran.
     pub way: AtomicU64,
+    /// The partition that a kernel last waited for, counted from one, or zero.
+    pub awaited: AtomicU64,
 }
 
 /// The tokens of a round. [`steps`] shows how they are used.

@@ -10,6 +10,8 @@
 //!    the waiter's own CPU [releases](Slot::release) it, after failing whatever is queued behind it.
 //! 5. An end touches the other's own buffer only between [`Slot::enter`] and [`Slot::exit`] (or `done`), and an
 //!    end that has failed keeps its buffer while the slot [is held](Slot::is_held).
+//! 6. A receive [takes](Slot::take) a send's slot before it is matched with it, unless the owner has
+//!    [withdrawn](Slot::withdraw) the send.
 
 use crate::sync::{AcqRel, Acquire, AtomicI64, AtomicU64, Relaxed, Release, SeqCst, fence};
 
@@ -19,6 +21,10 @@ pub const UP: u64 = 1 << 62;
 
 const OPEN: i64 = 0;
 const CLOSED: i64 = -1;
+
+const OFFERED: u64 = 0;
+const TAKEN: u64 = 1;
+const WITHDRAWN: u64 = 2;
 
 /// What a released waiter may assume of the other end. Kernels know these values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,6 +209,7 @@ pub struct Slot {
     pub third: WindowCell,
     /// The [walk](crate::shape::Shape::write_walk) of `main`, if the terms say so. A reset leaves it as it is.
     pub walk: WindowCell,
+    standing: AtomicU64,
 }
 
 impl Slot {
@@ -219,6 +226,7 @@ impl Slot {
         let counters = [&self.left, &self.cause, &self.pieces_taken, &self.pieces_copied, &self.terms];
         let kinds = [&self.main.kind, &self.second.kind, &self.third.kind];
         self.busy.iter().chain(counters).chain(kinds).for_each(|word| word.store(0, Relaxed));
+        self.standing.store(OFFERED, Relaxed);
         let ticket = self.ticket.load(Relaxed) + 1;
         self.ticket.store(ticket, Relaxed);
         ticket
@@ -250,6 +258,36 @@ impl Slot {
     /// Whether the visitor has come and gone.
     pub fn is_left(&self) -> bool {
         self.left.load(Acquire) != 0
+    }
+}
+
+/// Cancellation (rule 6).
+impl Slot {
+    fn decide(&self, standing: u64) -> bool {
+        self.standing
+            .compare_exchange(OFFERED, standing, AcqRel, Acquire)
+            .err()
+            .is_none_or(|known| known == standing)
+    }
+
+    /// For a receive: says whether the send is its to match.
+    pub fn take(&self) -> bool {
+        self.decide(TAKEN)
+    }
+
+    /// For the owner: says whether no receive is ever going to match the send.
+    pub fn withdraw(&self) -> bool {
+        self.decide(WITHDRAWN)
+    }
+
+    /// Whether a receive has taken it.
+    pub fn is_taken(&self) -> bool {
+        self.standing.load(Acquire) == TAKEN
+    }
+
+    /// Whether the owner has withdrawn it.
+    pub fn is_withdrawn(&self) -> bool {
+        self.standing.load(Acquire) == WITHDRAWN
     }
 }
 

@@ -69,11 +69,22 @@ impl<T> Unexpected<T> {
             .map(|index| (Position(index), &self.nodes[index as usize].message))
     }
 
+    /// A message that has been found.
+    pub fn get(&self, position: Position) -> &T {
+        &self.nodes[position.0 as usize].message
+    }
+
+    /// Every message, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Position, Key, &T)> {
+        std::iter::successors(self.ends[BINS].older, |&index| self.nodes[index as usize].links[IN_ALL].newer)
+            .map(|index| {
+                (Position(index), self.nodes[index as usize].key, &self.nodes[index as usize].message)
+            })
+    }
+
     /// Any message whose key is `wanted`, by a search of all.
     pub fn find_where(&self, wanted: impl Fn(Key) -> bool) -> Option<Position> {
-        std::iter::successors(self.ends[BINS].older, |&index| self.nodes[index as usize].links[IN_ALL].newer)
-            .find(|&index| wanted(self.nodes[index as usize].key))
-            .map(Position)
+        self.iter().find(|&(_, key, _)| wanted(key)).map(|(position, ..)| position)
     }
 
     /// Takes out a message that has been found.

@@ -20,6 +20,7 @@ use crate::process::{self, Owned, call};
 use crate::rank::{Job, Rank};
 use crate::region::Region;
 use crate::remote::Remote;
+use crate::report::{Counter, Report};
 use crate::request::Request;
 use crate::status::{Paths, Status};
 use crate::stream::{CpuStream, Named, Order, Task};
@@ -398,6 +399,18 @@ impl Comm {
         let (rank, number) = (self.rank.get()?, argument::destination(peer)?);
         let number = number.ok_or_else(|| invalid("there is no path to the null peer"))?;
         call(peer.py(), || Ok(Paths(rank.comm.path(number)?)))
+    }
+
+    /// Ask every rank of the job what it waits for and what it holds unmatched, as ``streamwire status`` does.
+    fn report(&self, py: Python<'_>) -> PyResult<Report> {
+        let rank = self.rank.get()?;
+        call(py, || Ok(Report(rank.comm.report()?)))
+    }
+
+    /// This rank's transfers so far, on all its communicators, for each peer and path.
+    fn counters(&self, py: Python<'_>) -> PyResult<Vec<Counter>> {
+        let rank = self.rank.get()?;
+        call(py, || Ok(rank.comm.counters().into_iter().map(Counter::from).collect()))
     }
 
     /// Raise a failure of a stream-ordered call that has not been reported. Call it after synchronising.

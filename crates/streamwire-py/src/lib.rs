@@ -27,6 +27,7 @@ mod process;
 mod rank;
 mod region;
 mod remote;
+mod report;
 mod request;
 mod status;
 mod stream;
@@ -65,6 +66,8 @@ mod _native {
     use crate::region::Region;
     #[pymodule_export]
     use crate::remote::Remote;
+    #[pymodule_export]
+    use crate::report::{Counter, Report};
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]

@@ -65,6 +65,16 @@ impl State {
         Ok(outcome?)
     }
 
+    fn cancel(&mut self) -> bool {
+        let is_cancelled = match &mut self.pending {
+            Some(Pending::Thread(request)) => request.cancel(),
+            Some(Pending::Stream(request)) => request.cancel(),
+            _ => false,
+        };
+        // That takes in its outcome.
+        is_cancelled && self.poll(None).is_some()
+    }
+
     /// Makes its stream wait, if it has one and that has not been done.
     fn order(&mut self) -> Result<()> {
         let Some(Pending::Stream(request)) =
@@ -186,6 +196,14 @@ impl Request {
     /// Whether the transfer is over. It never blocks, and raises if the transfer has failed.
     fn test(&self, py: Python<'_>) -> PyResult<bool> {
         call(py, || Ok(self.poll(None)?.is_some()))
+    }
+
+    /// Take the transfer back if it is not matched yet, and say whether that worked. Its waits then raise ``Cancelled``.
+    ///
+    /// It is too late once a stream has been made to wait for it, and for a send that is complete without its receiver,
+    /// as one to another host always is.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, || Ok(self.state.get()?.try_lock().is_some_and(|mut state| state.cancel())))
     }
 
     fn _poll(&self, py: Python<'_>, wakeups: &Wakeups, token: u64) -> PyResult<bool> {

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -146,6 +146,12 @@ pub struct Config {
     pub init_timeout: Duration,
     /// Whether Python's channels may pickle and unpickle objects.
     pub pickle: bool,
+    /// How long a wait may last before the job's [report](crate::status::Report) is printed on stderr.
+    pub report_after: Option<Duration>,
+    /// A folder in which each rank records its transfers, for a [timeline](crate::trace).
+    pub trace: Option<PathBuf>,
+    /// Whether each transfer is an NVTX range.
+    pub nvtx: bool,
 }
 
 impl Default for Config {
@@ -174,6 +180,9 @@ impl Default for Config {
             timeout: None,
             init_timeout: Duration::from_secs(300),
             pickle: true,
+            report_after: Some(Duration::from_secs(60)),
+            trace: None,
+            nvtx: false,
         }
     }
 }
@@ -195,15 +204,13 @@ macro_rules! setting {
     };
 }
 
-const SETTINGS: [Setting; 22] = [
+const SETTINGS: [Setting; 25] = [
     setting!(device, parse_device, show_device),
     setting!(engine, str::parse, ToString::to_string),
     setting!(progress, str::parse, ToString::to_string),
     setting!(link, str::parse, ToString::to_string),
     setting!(host, parse_name, show_name),
-    setting!(ucx_library, parse_name, |path: &Option<PathBuf>| show_name(
-        &path.as_deref().map(Path::display)
-    )),
+    setting!(ucx_library, parse_name, |path| show_path(path, "auto")),
     setting!(interface, parse_name, show_name),
     setting!(zero_copy, str::parse, ToString::to_string),
     setting!(gpudirect, parse_switch, show_switch),
@@ -220,6 +227,9 @@ const SETTINGS: [Setting; 22] = [
     setting!(timeout, parse_timeout, show_timeout),
     setting!(init_timeout, parse_time, show_time),
     setting!(pickle, parse_switch, show_switch),
+    setting!(report_after, parse_peer_timeout, show_timeout),
+    setting!(trace, parse_name, |path| show_path(path, "none")),
+    setting!(nvtx, parse_switch, show_switch),
 ];
 
 impl Config {
@@ -256,6 +266,11 @@ impl Config {
     fn apply(&mut self, setting: &Setting, name: &str, value: &str) -> Result<()> {
         (setting.parse)(self, value.trim())
             .map_err(|expected| Error::invalid(format_args!("{name} must be {expected}, not {value:?}")))
+    }
+
+    /// Whether each transfer is followed, for a trace or for NVTX.
+    pub(crate) fn is_traced(&self) -> bool {
+        self.trace.is_some() || self.nvtx
     }
 
     /// Checks what the fields' types do not.
@@ -308,6 +323,10 @@ fn parse_name<T: From<String>>(text: &str) -> Result<Option<T>, String> {
 
 fn show_name(name: &Option<impl ToString>) -> String {
     name.as_ref().map_or("auto".into(), ToString::to_string)
+}
+
+fn show_path(path: &Option<PathBuf>, unset: &str) -> String {
+    path.as_ref().map_or(unset.into(), |path| path.display().to_string())
 }
 
 fn parse_cpus(text: &str) -> Result<Vec<usize>, String> {
@@ -421,6 +440,9 @@ mod tests {
             "2min",
             "1.5",
             "off",
+            "none",
+            "my traces",
+            "on",
         ];
         for (setting, value) in SETTINGS.iter().zip(values) {
             changed.set(setting.name, value).unwrap();

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Truncated,
     /// The operation was given up because of another failure: at the other end, or ahead of it in its stream.
     Aborted,
+    /// The program has cancelled the request before it was matched. No data has moved.
+    Cancelled,
     /// An argument or a setting is wrong. Nothing was done.
     Invalid,
     /// The ranks' calls do not go together: the arguments of a collective, the lengths of a persistent pair, or a
@@ -68,6 +70,11 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
+    /// The tag, if it is the user's.
+    pub fn own_tag(&self) -> Option<u32> {
+        self.tag.filter(|_| !self.internal)
+    }
+
     /// Whether `error` may be of the same communicator and peer.
     pub fn shares_peer_with(&self, error: &Error) -> bool {
         error.0.operation.is_none_or(|other| {
@@ -158,7 +165,7 @@ impl Error {
 
     /// The tag of the operation that failed, if it had one.
     pub fn tag(&self) -> Option<u32> {
-        self.0.operation.filter(|operation| !operation.internal)?.tag
+        self.0.operation?.own_tag()
     }
 }
 

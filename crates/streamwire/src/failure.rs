@@ -1,9 +1,8 @@
 //! Failures that happen after their call has returned. Each must reach the user somehow.
 
-use std::ffi::{c_int, c_void};
-use std::io::Write;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -72,11 +71,7 @@ impl Failure {
 
     /// Makes the process exit with a message and a non-zero status, unless the failure is reported first.
     pub fn insist(self: &Arc<Self>) {
-        static HOOK: Once = Once::new();
-        HOOK.call_once(|| {
-            // SAFETY: the hook is a plain function, valid for the life of the process, and ignores its argument.
-            unsafe { on_exit(fail_exit, std::ptr::null_mut()) };
-        });
+        crate::exit::install();
         let (process, orphans) = &mut *ORPHANS.lock();
         *process = std::process::id();
         orphans.retain(|orphan| !orphan.is_seen() && !Arc::ptr_eq(orphan, self));
@@ -84,25 +79,12 @@ impl Failure {
     }
 }
 
-unsafe extern "C" {
-    /// Like `atexit`, but the hook learns the exit status.
-    fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
-extern "C" fn fail_exit(status: c_int, _: *mut c_void) {
-    let Some(guard) = ORPHANS.try_lock_for(std::time::Duration::from_secs(1)) else { return };
-    let (process, orphans) = &*guard;
+/// A failure that the user has not been told of. For a process that is exiting.
+pub(crate) fn unreported() -> Option<Error> {
+    let (process, orphans) = &*ORPHANS.try_lock_for(Duration::from_secs(1))?;
     // A forked child inherits the list, but not the blame.
-    let Some(unseen) = orphans.iter().find(|orphan| !orphan.is_seen() && *process == std::process::id())
-    else {
-        return;
-    };
-    let _ = writeln!(std::io::stderr(), "streamwire: a failure was never reported: {}", unseen.error);
-    if status == 0 {
-        // SAFETY: flushing every C stream and then leaving at once are both allowed in an exit hook.
-        unsafe {
-            libc::fflush(std::ptr::null_mut());
-            libc::_exit(1);
-        }
-    }
+    orphans
+        .iter()
+        .find(|orphan| !orphan.is_seen() && *process == std::process::id())
+        .map(|orphan| orphan.error.clone())
 }

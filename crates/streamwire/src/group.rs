@@ -33,6 +33,13 @@ impl Traffic {
         context - context % CONTEXTS + self as u32
     }
 
+    /// What `context` carries, and the number of its communicator.
+    pub fn of(context: u32) -> (Self, u32) {
+        use Traffic::*;
+        let all: [_; CONTEXTS as usize] = [User, Access, Barrier, Collective, Label, Part, Copy, Halo];
+        (all[(context % CONTEXTS) as usize], context / CONTEXTS)
+    }
+
     pub fn is_in(self, context: u32) -> bool {
         context % CONTEXTS == self as u32
     }

@@ -120,7 +120,7 @@ pub(crate) fn assemble(
     // No rank goes on before all can answer.
     let (comm, _) = ranks.step(|| {
         let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
-        Ok((Comm::new(Endpoint::new(rank, config, cards, hub, network, device)?, None), ()))
+        Ok((Comm::new(Endpoint::new(key.id(), rank, config, cards, hub, network, device)?, None), ()))
     })?;
     Ok(comm)
 }
@@ -140,7 +140,10 @@ pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>>
         let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
         let network =
             opening.map(|opening| Network::new(opening, rank, key, contacts.clone())).transpose()?;
-        Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, network, device)?, None))
+        Ok(Comm::new(
+            Endpoint::new(key.id(), rank, config.clone(), cards.clone(), hub, network, device)?,
+            None,
+        ))
     };
     rest.into_iter().enumerate().map(join).collect()
 }

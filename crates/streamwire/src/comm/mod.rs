@@ -39,6 +39,7 @@ use crate::endpoint::{Call, Endpoint, Item, Ticket};
 use crate::error::{Error, Result};
 use crate::group::{self, Group, Numbering};
 use crate::launch::Watch;
+use crate::status::{Counter, Report};
 use crate::stream::Stream;
 
 /// One rank's access to its job, or to a [part](Self::split) of it. Any thread may use it, and clones are the same
@@ -171,7 +172,7 @@ impl Comm {
         }
     }
 
-    fn endpoint(&self) -> &Arc<Endpoint> {
+    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
         &self.membership.endpoint
     }
 
@@ -404,6 +405,18 @@ impl Comm {
     /// stream, before trusting what the stream has computed. It covers all of this rank's communicators.
     pub fn check(&self) -> Result<()> {
         self.endpoint().check()
+    }
+
+    /// Asks every rank of the job what it waits for and what it holds unmatched, as `streamwire status` does. Their
+    /// programs take no part. A rank that does not answer is given two seconds.
+    pub fn report(&self) -> Result<Report> {
+        self.endpoint().report()
+    }
+
+    /// This rank's transfers so far, on all its communicators, for each peer and path. Puts from inside kernels, and
+    /// the replays of graphs other than a [`Graph`](crate::Graph), are left out.
+    pub fn counters(&self) -> Vec<Counter> {
+        self.endpoint().counters()
     }
 
     /// Takes note of the transfers that have finished, which lets go of their buffers. That otherwise happens every

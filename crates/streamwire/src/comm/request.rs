@@ -56,6 +56,10 @@ impl Started {
         outcome
     }
 
+    fn cancel(&mut self) -> bool {
+        self.handle().and_then(Handle::cancel).map(|error| self.conclude(Err(error))).is_some()
+    }
+
     fn test(&mut self, waker: Option<&Waker>) -> Option<Result<Status>> {
         let outcome = match &self.ticket {
             Ticket::Over(outcome) => outcome.clone(),
@@ -155,6 +159,15 @@ macro_rules! on_the_host {
             /// The status, if the transfer is over. It never blocks, and may be asked again.
             pub fn test(&mut self) -> Result<Option<Status>> {
                 self.started.test(None).transpose()
+            }
+
+            /// Takes the transfer back if it is not matched yet, and says whether it has. No data moves then, the other
+            /// ranks see nothing of it, and waiting for it gives [`Cancelled`](crate::ErrorKind::Cancelled).
+            ///
+            /// Otherwise the transfer goes on. So does a send that is complete without its receiver, as one to another
+            /// host always is.
+            pub fn cancel(&mut self) -> bool {
+                self.started.cancel()
             }
 
             /// Gives the transfer this long from now, in place of its call's timeout. `None` is no limit.

@@ -93,6 +93,8 @@ pub(crate) struct Gpu {
     pub mirrors: Option<Arc<Exported>>,
     /// Some rank is on another GPU.
     pub has_far_peers: bool,
+    /// Streams tell when they come to the library's work, also if that does not wait.
+    pub is_traced: bool,
     /// The most blocks that one launch may park.
     pub parked_blocks: u32,
     /// The one lane that may park more than a block or two.
@@ -123,6 +125,7 @@ impl Gpu {
         let limit = if has_threads { QUEUES_PER_THREAD - 2 } else { SIDE_STREAMS };
         let mut gpu = Self {
             device,
+            is_traced: config.is_traced(),
             waits: Waits::choose(own, all),
             mappings,
             mirrors: None,

@@ -13,7 +13,7 @@ use super::device::{Device, RawStream};
 use super::graveyard;
 use crate::error::{Attempt, Result};
 use crate::scratch::{Scratch, spare};
-use crate::stream::lane::{Lane, Point};
+use crate::stream::lane::{Lane, Name, Point};
 
 /// By the driver's stream id, which unlike a handle is never used twice.
 static LANES: Mutex<BTreeMap<u64, Arc<Lane>>> = Mutex::new(BTreeMap::new());
@@ -64,7 +64,7 @@ impl Queue {
                 Arc::strong_count(lane) > 1 || !lane.is_idle() || lane.next().failure().is_some()
             });
         }
-        Ok(Self { lane: Arc::clone(lanes.entry(id).or_insert_with(Lane::new)), stream })
+        Ok(Self { lane: Arc::clone(lanes.entry(id).or_insert_with(|| Lane::new(Name::Cuda(id)))), stream })
     }
 
     pub fn context(&self) -> Result<sys::CUcontext> {

@@ -38,6 +38,9 @@ impl<'a> Script<'a> {
         let stamp = Stamp { clock, reached, finished: reached + 1 };
         let mut script =
             Self { gpu, stream: queue.stream, memops: Memops::default(), stamp, has_unwatched_wait: false };
+        if gpu.is_traced {
+            script.mark();
+        }
         let queued = body(&mut script);
         if script.has_unwatched_wait {
             *turn.unwatched_until = reached + 1;
@@ -80,11 +83,16 @@ impl<'a> Script<'a> {
         self.memops.flush(self.stream)
     }
 
-    /// Makes the stream, or this thread in its place, wait until a word of host memory is at least `value`.
-    pub fn wait(&mut self, address: u64, value: u64, is_over: impl Fn() -> bool) -> Result<()> {
+    /// Tells the host and other streams, once, that the stream has got here.
+    fn mark(&mut self) {
         if self.stamp.reached != 0 {
             self.memops.write(self.stamp.clock, std::mem::take(&mut self.stamp.reached));
         }
+    }
+
+    /// Makes the stream, or this thread in its place, wait until a word of host memory is at least `value`.
+    pub fn wait(&mut self, address: u64, value: u64, is_over: impl Fn() -> bool) -> Result<()> {
+        self.mark();
         self.has_unwatched_wait = true;
         if self.gpu.waits != Waits::OnTheHost {
             self.memops.wait(address, value);

@@ -122,8 +122,11 @@ impl<'a> Submission<'a> {
             wary: (wary || waits != Waits::InKernels).into(),
             ..Launch::default()
         };
-        let (memops, moves) = (Memops::default(), Scratch::borrow(&MOVES));
-        let (has_marked, has_unwatched_wait) = (false, false);
+        let (mut memops, moves) = (Memops::default(), Scratch::borrow(&MOVES));
+        let (has_marked, has_unwatched_wait) = (gpu.is_traced, false);
+        if has_marked {
+            memops.write(clock, launch.reached);
+        }
         Ok(Self {
             gpu,
             queue,

@@ -113,8 +113,11 @@ impl State {
         // A thread's part of a channel's message now only has to be staged, and failing it would lose the message.
         let is_staging = entry.what.sends && entry.behind.is_empty() && Traffic::Part.is_in(entry.context);
         let deadline = entry.deadline.filter(|_| !is_staging);
+        self.made += 1;
         let id = self.ops.insert(Op {
             what: entry.what,
+            serial: self.made,
+            span: self.tracer.as_ref().map(|tracer| tracer.begin_entry(entry)),
             group: entry.group.clone(),
             form: entry.form,
             bytes: entry.bytes.clone(),
@@ -135,6 +138,9 @@ impl State {
             active: false,
             over: false,
         }) as OpId;
+        if status.is_some() {
+            self.trace_match(id);
+        }
         if let Some(deadline) = deadline {
             let attended = entry.form == Form { order: Order::Host, blocking: true };
             endpoint.watch_deadline(self, deadline, attended);

@@ -10,6 +10,7 @@ use super::Endpoint;
 use super::fail::Why;
 use super::stall::Nudges;
 use super::state::State;
+use super::vigil::Subject;
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::interrupt;
@@ -20,6 +21,18 @@ use crate::link::peer::Fate;
 const DRAIN: Duration = Duration::from_secs(5);
 
 impl State {
+    /// Turns away what has not been received, and tells the peers that no more calls will come.
+    pub fn announce_closing(&mut self, endpoint: &Endpoint) {
+        self.unexpected
+            .take_all()
+            .iter()
+            .for_each(|message| self.turn_away(endpoint, message, Some(Why::Closed)));
+        self.connected.iter().chain(&self.remote).for_each(|peer| peer.tell(Frame::Closing {}));
+        // Receives from this rank itself are as hopeless as those from any other that closes.
+        self.channel(endpoint.rank).fate = Fate::Closing;
+        self.chores = true;
+    }
+
     fn is_drained(&self, endpoint: &Endpoint) -> bool {
         self.ops.iter().all(|(_, op)| op.over)
             && endpoint.pairs_are_drained()
@@ -101,15 +114,7 @@ impl Endpoint {
                     );
                 }
             }
-            state
-                .unexpected
-                .take_all()
-                .iter()
-                .for_each(|message| state.turn_away(self, message, Some(Why::Closed)));
-            state.connected.iter().chain(&state.remote).for_each(|peer| peer.tell(Frame::Closing {}));
-            // Receives from this rank itself are as hopeless as those from any other that closes.
-            state.channel(self.rank).fate = Fate::Closing;
-            state.chores = true;
+            state.announce_closing(self);
         });
         if !first {
             return Vec::new();
@@ -117,13 +122,18 @@ impl Endpoint {
         self.close_pairs();
         self.close_regions();
         let mut nudges = Nudges::after_a_moment();
-        let in_time = self.block_on(None, deadline, |state| {
-            if state.is_drained(self) && state.is_delivered(self) {
-                return Some(true);
-            }
-            nudges.send(state, |_| true);
-            interrupt::is_late(deadline).then_some(false)
-        });
+        let in_time = self.block_for(
+            || vec![Subject::Leaving("close")],
+            None,
+            deadline,
+            |state| {
+                if state.is_drained(self) && state.is_delivered(self) {
+                    return Some(true);
+                }
+                nudges.send(state, |_| true);
+                interrupt::is_late(deadline).then_some(false)
+            },
+        );
         if !in_time {
             let error = Error::new(
                 ErrorKind::Timeout,
@@ -149,7 +159,9 @@ impl Endpoint {
     fn leave(&self, in_order: bool, deadline: Option<Instant>) -> Vec<Arc<Failure>> {
         self.shared.file.seal();
         let mut state = self.state.lock();
-        state.staged_on_device().for_each(|slot| self.shared.slot(slot).close(Why::Closed.at(self.rank)));
+        state
+            .staged_on_device()
+            .for_each(|(_, slot)| self.shared.slot(slot).close(Why::Closed.at(self.rank)));
         for (_, op) in state.ops.iter_mut().filter(|(_, op)| !op.over) {
             // A stream or a peer that never drained may yet use its buffer, which therefore has to stay.
             std::mem::forget(op.lease.take());
@@ -169,6 +181,8 @@ impl Endpoint {
         self.device_reserve.seal();
         self.stop_pairs();
         self.stop_regions();
+        self.surveys.stop();
+        self.tracer.as_ref().inspect(|tracer| tracer.stop());
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut();
         self.network.as_ref().inspect(|network| network.leave(in_order, deadline));

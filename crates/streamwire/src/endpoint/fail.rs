@@ -119,19 +119,6 @@ impl State {
         self.doom(id, Why::error(cause), None);
     }
 
-    /// Takes a receive that is still posted off the board, which is no failure unless somebody waits for it. The
-    /// rings must have been drained under `board`.
-    pub fn withdraw(&mut self, endpoint: &Endpoint, board: &Locked<'_>, id: OpId) {
-        let op = self.op(id);
-        if op.posted && op.is_live() {
-            let error = Error::new(ErrorKind::Closed, "the communicator was closed before a message came")
-                .during(op.what);
-            let root = Failure::new(error.clone());
-            root.report();
-            self.fail(endpoint, board, Doom { id, error, root: Some(root) });
-        }
-    }
-
     /// Dooms an operation that is behind a failure, that the other end has failed, or whose peer is gone.
     pub fn doom_if_hopeless(&mut self, endpoint: &Endpoint, id: OpId) {
         let op = &self.ops[id as usize];
@@ -182,6 +169,10 @@ impl State {
     }
 
     pub fn has_chores(&self, endpoint: &Endpoint) -> bool {
+        self.has_new_chores(endpoint) || self.lockout.has_arrears
+    }
+
+    pub fn has_new_chores(&self, endpoint: &Endpoint) -> bool {
         self.chores
             || !self.doomed.is_empty()
             || self.alerts_seen != endpoint.shared.control().alerts.load(Ordering::Acquire)
@@ -189,14 +180,17 @@ impl State {
     }
 
     /// Finds the operations that have to fail, and fails them. The rings must have been drained under `board`.
-    pub fn do_chores(&mut self, endpoint: &Endpoint, board: &Locked<'_>) {
+    /// For `None`, see [`lockout`](super::lockout).
+    pub fn do_chores(&mut self, endpoint: &Endpoint, board: Option<&Locked<'_>>) {
         let alerts = endpoint.shared.control().alerts.load(Ordering::Acquire);
         let mut search =
             std::mem::take(&mut self.chores) | (std::mem::replace(&mut self.alerts_seen, alerts) != alerts);
+        search |= board.is_some() && self.end_lockout();
         // What has finished must not fail for having been noticed late.
         self.land_flights(endpoint);
-        if search {
+        if search && board.is_some() {
             self.handle_fates(endpoint);
+            self.drop_all_cancelled(endpoint);
         }
         if let Some(now) =
             self.next_deadline.map(|_| Instant::now()).filter(|&now| Some(now) >= self.next_deadline)
@@ -212,8 +206,8 @@ impl State {
             // In stream order, so that the first failure on a stream is the root of the rest.
             let mut doomed = std::mem::take(&mut self.doomed);
             doomed.sort_by_key(|doom| self.ops[doom.id as usize].ordered.as_ref().map(|point| point.value));
-            for doom in doomed {
-                search |= self.fail(endpoint, board, doom);
+            for Doom { id, error, root } in doomed {
+                search |= self.fail(endpoint, board, id, error, root);
             }
             searched |= search;
         }
@@ -274,12 +268,22 @@ impl State {
     }
 
     /// Says whether a stream has been tainted.
-    fn fail(&mut self, endpoint: &Endpoint, board: &Locked<'_>, doom: Doom) -> bool {
-        let Doom { id, error, root } = doom;
+    pub fn fail(
+        &mut self,
+        endpoint: &Endpoint,
+        board: Option<&Locked<'_>>,
+        id: OpId,
+        error: Error,
+        root: Option<Arc<Failure>>,
+    ) -> bool {
+        self.trace_failure(id, &error);
         self.op(id).doomed = false;
         self.activate(id);
         if self.op(id).posted {
-            board.remove(id);
+            match board {
+                Some(board) => board.remove(id),
+                None => self.leave_stale(id),
+            }
             self.unpost(id);
         }
 

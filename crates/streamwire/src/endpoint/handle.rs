@@ -14,6 +14,7 @@ use super::op::{Op, OpId};
 use super::progress::Guard;
 use super::state::State;
 use super::submit::Target;
+use super::vigil::Subject;
 use crate::address::Status;
 use crate::buffer::uses::Lease;
 use crate::error::{Error, ErrorKind, Result};
@@ -34,6 +35,10 @@ pub(crate) struct Handle {
     primary: bool,
     /// The buffer is a plain borrow, so nothing may return before the operation is over.
     borrowed: bool,
+}
+
+fn about(id: OpId) -> impl Fn() -> Vec<Subject> {
+    move || vec![Subject::Operation(id)]
 }
 
 impl Op {
@@ -135,7 +140,7 @@ impl Handle {
             .filter(|&rank| endpoint.neighbour(rank).is_some())
             .map(|rank| endpoint.shared.ring_from(rank as u32));
         let mut hurried = false;
-        let outcome = endpoint.block_on(expected, None, |state| {
+        let outcome = endpoint.block_for(about(id), expected, None, |state| {
             if interrupt::has_fired() && !std::mem::replace(&mut hurried, true) {
                 let now = Instant::now();
                 state.op(id).deadline = Some(now);
@@ -149,7 +154,7 @@ impl Handle {
 
     /// Like [`Self::wait`], but a wait that is given up leaves the operation as it is.
     pub fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Status>> {
-        self.endpoint.block_on(None, deadline, |state| {
+        self.endpoint.block_for(about(self.id()), None, deadline, |state| {
             let outcome = self.endpoint.look(state, self.id(), self.borrowed);
             (outcome.is_some() || interrupt::is_late(deadline)).then_some(outcome)
         })
@@ -157,7 +162,7 @@ impl Handle {
 
     /// Blocks until the operation is over, and returns its failure unless that has been reported.
     pub fn see_out(self) -> Result<()> {
-        self.endpoint.block_on(None, None, |state| {
+        self.endpoint.block_for(about(self.id()), None, None, |state| {
             let seen = state.op(self.id()).failed.as_ref().is_some_and(|failed| failed.root.is_seen());
             self.endpoint
                 .look(state, self.id(), true)
@@ -174,7 +179,7 @@ impl Handle {
 
     /// Blocks until the operation is matched.
     pub fn status(&self) -> Result<Status> {
-        self.endpoint.block_on(None, None, |state| {
+        self.endpoint.block_for(about(self.id()), None, None, |state| {
             let op = state.op(self.id());
             let late = || Err(Error::new(ErrorKind::Timeout, "it was not matched in time").during(op.what));
             let is_known = op.failed.is_some() || op.status.is_some() && !op.doomed;
@@ -229,6 +234,13 @@ impl Handle {
         self.endpoint.state.lock().orphan(failure);
     }
 
+    /// Cancels the operation unless it is matched or over, and then returns its error.
+    pub fn cancel(&self) -> Option<Error> {
+        let mut error = None;
+        self.endpoint.with_board(|state, board| error = state.cancel(&self.endpoint, board, self.id()));
+        error
+    }
+
     /// Gives up on a host-ordered operation: a receive that has no message yet is withdrawn, and anything else
     /// finishes unattended.
     pub fn abandon(&self) {
@@ -253,7 +265,7 @@ impl Drop for Handle {
         let Some(id) = self.id else { return };
         if self.borrowed || !self.primary {
             self.abandon();
-            self.endpoint.block_on(None, None, |state| state.op(id).over.then_some(()));
+            self.endpoint.block_for(about(id), None, None, |state| state.op(id).over.then_some(()));
         }
         let mut state = self.endpoint.state.lock();
         let is_busy = |op: &Op| {
@@ -274,7 +286,8 @@ pub(crate) fn wait_any<'a>(
 ) -> Option<(usize, Result<Status>)> {
     let endpoint = &handles.clone().next()?.1.endpoint;
     if handles.clone().all(|(_, handle)| Arc::ptr_eq(&handle.endpoint, endpoint)) {
-        return Some(endpoint.block_on(None, None, |state| {
+        let about = || handles.clone().map(|(_, handle)| Subject::Operation(handle.id())).collect();
+        return Some(endpoint.block_for(about, None, None, |state| {
             handles.clone().find_map(|(index, handle)| {
                 Some((index, endpoint.look(state, handle.id(), handle.borrowed)?))
             })
@@ -305,6 +318,10 @@ impl Errand {
     }
 
     pub fn run(self) {
+        if let Some(tracer) = &self.endpoint.tracer {
+            let mut state = self.endpoint.state.lock();
+            self.awaited.iter().filter_map(|&id| state.op(id).span).for_each(|span| tracer.ready(span));
+        }
         self.endpoint.block_on(None, None, |state| {
             let over = self.awaited.iter().all(|&id| state.op(id).over);
             over.then(|| self.awaited.iter().for_each(|&id| state.let_go(id, false)))

@@ -14,7 +14,7 @@ use streamwire_proto::step::delivered;
 use super::Endpoint;
 use super::collectives::mismatch;
 use super::fail::Why;
-use super::op::{OpId, Role, Spot, Transfer, Visit};
+use super::op::{Op, OpId, Role, Spot, Transfer, Visit};
 use super::state::State;
 use crate::address::Status;
 use crate::buffer::area::{self, Area};
@@ -75,6 +75,15 @@ pub(super) fn status_of(envelope: &Envelope) -> Status {
     Status { source: Some(key.source as usize), tag: key.tag, nbytes: len as usize, path }
 }
 
+impl Op {
+    /// Tells a receive which message it has.
+    fn meet(&mut self, envelope: &Envelope) {
+        self.status = Some(self.group.status(status_of(envelope)));
+        self.what.shown = self.group.rank(envelope.key.source);
+        (self.what.peer, self.what.tag) = (Some(envelope.key.source), Some(envelope.key.tag));
+    }
+}
+
 impl Endpoint {
     /// The sender of a message. It connected before it sent.
     pub(super) fn sender(&self, envelope: &Envelope) -> &Arc<Peer> {
@@ -102,11 +111,18 @@ impl State {
 
     /// Matches every message that has arrived.
     pub fn drain(&mut self, endpoint: &Endpoint, board: &Locked<'_>) {
+        self.remove_stale(board);
         for index in 0..self.connected.len() {
             let source = self.connected[index].rank;
             let ring = endpoint.shared.ring_from(source);
             // Bounded, because inline messages may keep coming. No other kind can, while the board is locked.
-            for envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
+            for mut envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
+                let stale = envelope.claim.take_if(|id| self.lockout.stale.contains(id));
+                if let Some(id) = stale.filter(|_| envelope.body == Body::Pushed) {
+                    self.receive_stale(endpoint, id, &envelope);
+                    ring.pop();
+                    continue;
+                }
                 match board.take(&envelope) {
                     Some(id) if self.receive_in_place(id, &envelope, |out| ring.read_front(out)) => {
                         self.unpost(id);
@@ -124,6 +140,7 @@ impl State {
         while let Some(message) = self.arrivals.pop_front() {
             self.sort(endpoint, board.take(&message.envelope), message);
         }
+        self.forget_stale(endpoint);
     }
 
     /// Matches a message from the network at once if it can, so that the pieces which follow find their receive.
@@ -134,9 +151,7 @@ impl State {
         inbound: Option<Arc<Inbound>>,
         bytes: &[u8],
     ) {
-        let board = self
-            .arrivals
-            .is_empty()
+        let board = (self.arrivals.is_empty() && self.lockout.stale.is_empty())
             .then(|| endpoint.shared.control().board.try_lock(endpoint.rank))
             .flatten();
         let receive = board.as_ref().and_then(|board| board.take(&envelope));
@@ -182,7 +197,8 @@ impl State {
                 area::copy(Area::plain(packed.as_ptr() as usize), op.bytes.area(), 0..envelope.len);
             }
         }
-        op.status = Some(op.group.status(status_of(envelope)));
+        op.meet(envelope);
+        self.trace_match(id);
         true
     }
 
@@ -242,7 +258,7 @@ impl State {
 
     /// Gives a matched receive its message. One that has come second already has the kit for it.
     pub fn accept(&mut self, endpoint: &Endpoint, id: OpId, mut message: Message) {
-        let (envelope, peer) = (message.envelope, endpoint.sender(&message.envelope));
+        let envelope = message.envelope;
         self.count_received(endpoint, &envelope);
         if let Payload::Inline(bytes) = &mut message.payload
             && self.receive_in_place(id, &envelope, |out| out.copy_from_slice(bytes))
@@ -251,17 +267,22 @@ impl State {
             self.try_conclude(endpoint, id);
             return;
         }
-        let op = self.op(id);
-        op.status = Some(op.group.status(message.status()));
-        op.what.shown = op.group.rank(envelope.key.source);
-        (op.what.peer, op.what.tag) = (Some(envelope.key.source), Some(envelope.key.tag));
+        self.take_in(endpoint, id, message);
+        self.trace_match(id);
+        self.doom_if_hopeless(endpoint, id);
+        // Its GPU may have been quicker than this envelope.
+        self.try_conclude(endpoint, id);
+    }
+
+    /// Plans a receive for its message, or dooms it.
+    fn take_in(&mut self, endpoint: &Endpoint, id: OpId, message: Message) {
+        let (envelope, peer, op) = (message.envelope, endpoint.sender(&message.envelope), self.op(id));
+        op.meet(&envelope);
         if op.bytes.location.memory() == Memory::Device {
             peer.sends_by_cpu.store(envelope.body == Body::Inline, Ordering::Relaxed);
         }
         if let Some(transfer) = op.transfer.as_mut().filter(|_| envelope.body == Body::Pushed) {
-            let device = transfer.kit.device.as_ref().map(|block| &block.memory.export);
-            transfer.kit.export.iter().chain(device).for_each(|export| export.lend(peer));
-            transfer.peer = Some(Arc::clone(peer));
+            transfer.welcome(peer);
         }
 
         let (len, capacity) = (envelope.len, op.bytes.len as u64);
@@ -286,9 +307,6 @@ impl State {
                 self.doom(id, error, None);
             }
         }
-        self.doom_if_hopeless(endpoint, id);
-        // Its GPU may have been quicker than this envelope.
-        self.try_conclude(endpoint, id);
     }
 
     fn plan_receive(&mut self, endpoint: &Endpoint, id: OpId, message: Message, window: Spot) {
@@ -331,6 +349,13 @@ impl State {
 }
 
 impl Transfer {
+    /// For a receive with windows of its own, to which `sender` has come.
+    pub fn welcome(&mut self, sender: &Arc<Peer>) {
+        let device = self.kit.device.as_ref().map(|block| &block.memory.export);
+        self.kit.export.iter().chain(device).for_each(|export| export.lend(sender));
+        self.peer = Some(Arc::clone(sender));
+    }
+
     pub fn clear_landing(&self, endpoint: &Endpoint, len: u64) {
         if let (Some(slot), Some(landing)) = (self.own_slot(&endpoint.shared), &self.kit.host) {
             // SAFETY: the landing is this receive's, and its GPU reads none of it before `done` is raised.

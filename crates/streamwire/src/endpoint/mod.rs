@@ -10,13 +10,18 @@
 pub(crate) mod access;
 mod bind;
 mod call;
+mod cancel;
+mod census;
 mod close;
 mod collectives;
+mod counters;
 mod cpu;
 mod entry;
+mod exit;
 mod fail;
 mod handle;
 mod inbox;
+mod lockout;
 mod op;
 pub(crate) mod pair;
 mod peers;
@@ -32,7 +37,10 @@ mod stall;
 mod state;
 mod stock;
 mod submit;
+mod survey;
+mod tracer;
 mod trouble;
+mod vigil;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
@@ -44,11 +52,15 @@ use streamwire_proto::route::{Policy, Reach};
 
 use self::access::Regions;
 pub(crate) use self::call::{Call, Item, Ticket};
+pub(crate) use self::exit::deliver_at_exit;
 pub(crate) use self::handle::{Errand, Handle, wait_any};
 use self::pair::Pairs;
 use self::peers::Rank;
 use self::reserve::Reserve;
 use self::state::State;
+use self::survey::Surveys;
+use self::tracer::Tracer;
+use self::vigil::Sleepers;
 use crate::config::{Config, Progress};
 use crate::cuda::device::Device;
 use crate::cuda::gpu::{Exported, Gpu};
@@ -60,6 +72,8 @@ use crate::link::hub::Hub;
 use crate::link::network::Network;
 use crate::link::segment::Segment;
 use crate::link::shared::Shared;
+use crate::status::JobId;
+use crate::trace::recorder::Recorder;
 
 static ALL: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
 
@@ -89,11 +103,15 @@ pub(crate) struct Endpoint {
     /// What every rank can do with this one's memory.
     reach_of_all: OnceLock<Reach>,
     state: Mutex<State>,
+    sleepers: Sleepers,
+    surveys: Surveys,
+    tracer: Option<Arc<Tracer>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Endpoint {
     pub fn new(
+        job: JobId,
         rank: usize,
         config: Config,
         cards: Vec<Card>,
@@ -111,10 +129,15 @@ impl Endpoint {
             .get_or_init(|| Box::new((mirrors, Arc::clone(&host_reserve), Arc::clone(&device_reserve))));
         crate::idle::expect_ranks(cards[rank].ranks_on_own_cpus(&cards));
         let ranks: Vec<_> = cards.iter().map(|_| Rank::default()).collect();
+        let recorder = config.is_traced().then(|| Recorder::new(&config, job, rank, &cards)).transpose()?;
+        let tracer = recorder.map(|recorder| Tracer::new(rank as u32, recorder));
         let endpoint = Arc::new(Self {
             rank: rank as u32,
             policy: Policy { eager_limit: config.eager_limit, strict: config.progress == Progress::Strict },
-            state: Mutex::new(State::new(ranks.iter().map(|rank| Arc::clone(&rank.fate)))),
+            state: Mutex::new(State::new(ranks.iter().map(|rank| Arc::clone(&rank.fate)), tracer.clone())),
+            sleepers: Sleepers::default(),
+            surveys: Surveys::new(job, rank as u32)?,
+            tracer,
             ranks,
             open_requests: AtomicUsize::new(0),
             reach_of_all: OnceLock::new(),
@@ -131,26 +154,25 @@ impl Endpoint {
             device_reserve,
         });
         endpoint.connect_to_self();
-        let cpu = endpoint.progress_cpu();
-        let started = (endpoint.spawn("sw-progress", cpu, Self::serve))
-            .and_then(|()| endpoint.spawn("sw-pairs", cpu, Self::serve_pairs))
-            .and_then(|()| {
-                endpoint.spawn("sw-sockets", None, |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))
-            })
-            .and_then(|()| {
-                endpoint
-                    .network
-                    .as_ref()
-                    .map_or(Ok(()), |_| endpoint.spawn("sw-network", cpu, Self::serve_network))
-            });
-        if let Err(error) = started {
+        if let Err(error) = endpoint.start_threads() {
             endpoint.stop_threads(false, None);
             return Err(error);
         }
+        crate::exit::install();
         let mut all = ALL.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&endpoint));
         Ok(endpoint)
+    }
+
+    fn start_threads(self: &Arc<Self>) -> Result<()> {
+        let cpu = self.progress_cpu();
+        self.spawn("sw-progress", cpu, Self::serve)?;
+        self.spawn("sw-pairs", cpu, Self::serve_pairs)?;
+        self.spawn("sw-sockets", None, |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))?;
+        self.spawn("sw-status", None, Self::serve_surveys)?;
+        self.network.iter().try_for_each(|_| self.spawn("sw-network", cpu, Self::serve_network))?;
+        self.tracer.iter().try_for_each(|_| self.spawn("sw-trace", None, Self::serve_tracer))
     }
 
     fn progress_cpu(&self) -> Option<usize> {

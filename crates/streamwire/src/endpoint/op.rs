@@ -25,12 +25,16 @@ use crate::link::peer::Peer;
 use crate::link::segment::Segment;
 use crate::link::shared::Shared;
 use crate::stream::lane::Point;
+use crate::trace::recorder::Span;
 
 /// An operation's index in the table, and its entry on the board.
 pub(super) type OpId = u32;
 
 pub(super) struct Op {
     pub what: Operation,
+    /// Unlike its index, it is never used again.
+    pub serial: u64,
+    pub span: Option<Span>,
     pub group: Option<Arc<Group>>,
     pub form: Form,
     pub bytes: Bytes,
@@ -71,6 +75,11 @@ pub(super) struct Failed {
 }
 
 impl Failed {
+    /// Why a wait for it is not over.
+    pub fn explain_delay(&self) -> String {
+        format!("it has failed, and its buffer is still in use: {}", self.error)
+    }
+
     /// The error, for a call that is about to return it.
     pub fn report(&self) -> Error {
         self.root.report();

@@ -10,6 +10,7 @@ use streamwire_proto::bell::Urgency;
 use streamwire_proto::route::{Reach, Reason};
 
 use super::Endpoint;
+use super::vigil::Subject;
 use crate::cuda::mappings::{Mapped, Notice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::Group;
@@ -47,7 +48,8 @@ impl Endpoint {
         let known = &self.ranks[rank as usize];
         if known.peer.get().is_none() {
             self.dial(rank)?;
-            self.block_on(None, deadline, |state| {
+            let about = || Subject::errand("connect", Some(rank));
+            self.block_for(about, None, deadline, |state| {
                 if known.peer.get().is_some() || state.channel(rank).fate.is_gone() {
                     return Some(Ok(()));
                 }
@@ -100,10 +102,13 @@ impl Endpoint {
     }
 
     fn dial(&self, rank: u32) -> Result<()> {
+        let refusal = self.state.lock().refusal.clone();
+        refusal.map_or_else(|| self.dial_regardless(rank), Err)
+    }
+
+    /// Begins to connect, even if this rank is closing.
+    pub(super) fn dial_regardless(&self, rank: u32) -> Result<()> {
         let known = &self.ranks[rank as usize];
-        if let Some(refusal) = &self.state.lock().refusal {
-            return Err(refusal.clone());
-        }
         if known.dialled.swap(true, Ordering::AcqRel) {
             return Ok(());
         }
@@ -235,6 +240,7 @@ impl Listener for Endpoint {
             Frame::RegionNote { .. } | Frame::Access { .. } | Frame::Answer { .. } => {
                 self.receive_for_regions(rank, frame, payload)
             }
+            Frame::Survey { .. } | Frame::Account { .. } => self.surveys.receive(rank, frame, payload),
             _ => {}
         }
     }

@@ -13,6 +13,7 @@ use super::Endpoint;
 use super::cpu::Job;
 use super::op::OpId;
 use super::state::State;
+use super::vigil::{Subject, Vigil};
 use crate::idle::{self, Idle};
 use crate::link::frame::Frame;
 
@@ -27,14 +28,15 @@ impl State {
     /// Takes in mail and fails what has to fail. Says whether there was anything to do.
     pub fn tend(&mut self, endpoint: &Endpoint) -> bool {
         let (mail, chores) = (self.has_mail(endpoint), self.has_chores(endpoint));
-        let Some(board) =
-            (mail || chores).then(|| endpoint.shared.control().board.try_lock(endpoint.rank)).flatten()
-        else {
+        if !(mail || chores) {
             return false;
+        }
+        let Some(board) = endpoint.shared.control().board.try_lock(endpoint.rank) else {
+            return chores && self.do_chores_locked_out(endpoint);
         };
         self.drain(endpoint, &board);
         if chores || !self.doomed.is_empty() {
-            self.do_chores(endpoint, &board);
+            self.do_chores(endpoint, Some(&board));
         }
         true
     }
@@ -184,11 +186,24 @@ impl Endpoint {
         &self,
         expected: Option<&Ring>,
         deadline: Option<Instant>,
+        ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
+    ) -> T {
+        self.block_for(Vec::new, expected, deadline, ready)
+    }
+
+    /// Like [`Self::block_on`], for a wait that a report has to show. `about` must take no lock.
+    pub(super) fn block_for<T>(
+        &self,
+        about: impl Fn() -> Vec<Subject>,
+        expected: Option<&Ring>,
+        deadline: Option<Instant>,
         mut ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
     ) -> T {
         let bell = &self.shared.control().callers;
         let (mut idle, mut armed, mut gpu_checked) = (Idle::default(), None, None);
         let mut state = self.state.lock();
+        // It ends before the lock is let go.
+        let mut vigil = Vigil::new(self, about);
         state.pollers += 1;
         loop {
             let changed = self.pass(&mut state, true);
@@ -197,6 +212,7 @@ impl Endpoint {
                 self.stand_down(&state);
                 return value;
             }
+            vigil.count_pass();
             if changed {
                 idle.reset();
                 armed = None;
@@ -219,6 +235,7 @@ impl Endpoint {
                 armed = Some(bell.arm());
                 continue;
             };
+            vigil.note();
             // Whoever asks `ready` about a flag needs it polled, and cannot say so.
             let limit = state.longest_sleep(polls || expected.is_none(), nap, deadline);
             self.leave_network_alone();

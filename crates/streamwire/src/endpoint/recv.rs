@@ -18,6 +18,7 @@ use super::inbox::Message;
 use super::op::{Role, Transfer};
 use super::state::State;
 use super::stock::{Needs, Stall};
+use super::vigil::Subject;
 use crate::address::Status;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::group::{Group, Numbering};
@@ -43,25 +44,30 @@ impl Endpoint {
     ) -> Result<Option<Status>> {
         self.reach_of(group, what.peer, deadline)?;
         let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
-        self.block_on(None, deadline, |state| {
-            let mut look = || {
-                state.admit(what)?;
-                group.as_ref().map_or(Ok(()), |group| group.check_open(what.call))?;
-                if let Some((_, message)) = state.unexpected.find(pattern) {
-                    return Ok(Some(group.status(message.status())));
+        self.block_for(
+            || Subject::message(&what),
+            None,
+            deadline,
+            |state| {
+                let mut look = || {
+                    state.admit(what)?;
+                    group.as_ref().map_or(Ok(()), |group| group.check_open(what.call))?;
+                    if let Some((_, message)) = state.find_message(self, pattern, false) {
+                        return Ok(Some(group.status(message.status())));
+                    }
+                    // Only with the rings empty is it sure that nothing came before the end.
+                    state
+                        .silence(self, group, what.peer)
+                        .filter(|_| !state.has_mail(self))
+                        .map_or(Ok(None), |rank| Err(state.loss(rank)))
+                };
+                match look() {
+                    Ok(None) if blocking => interrupt::is_late(deadline)
+                        .then(|| Err(Error::new(ErrorKind::Timeout, "no such message came in time"))),
+                    found => Some(found),
                 }
-                // Only with the rings empty is it sure that nothing came before the end.
-                state
-                    .silence(self, group, what.peer)
-                    .filter(|_| !state.has_mail(self))
-                    .map_or(Ok(None), |rank| Err(state.loss(rank)))
-            };
-            match look() {
-                Ok(None) if blocking => interrupt::is_late(deadline)
-                    .then(|| Err(Error::new(ErrorKind::Timeout, "no such message came in time"))),
-                found => Some(found),
-            }
-        })
+            },
+        )
     }
 
     /// Blocks until a probe may have news, or until `deadline`. Unlike one, it takes no failure that is yet to be reported.
@@ -103,7 +109,7 @@ impl State {
         self.drain(endpoint, &board);
         let pattern = Pattern { context: entry.context, source: entry.what.peer, tag: entry.what.tag };
 
-        let Some((position, message)) = self.unexpected.find(pattern) else {
+        let Some((position, message)) = self.find_message(endpoint, pattern, true) else {
             self.check_label(&entry.what)?;
             if let Some(rank) = self.silence(endpoint, &entry.group, pattern.source) {
                 return Err(self.loss(rank).into());

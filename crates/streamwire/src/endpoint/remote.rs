@@ -273,6 +273,7 @@ impl Recipient for Endpoint {
             Frame::RegionNote { .. } | Frame::Access { .. } | Frame::Answer { .. } => {
                 self.receive_for_regions(rank, frame, payload)
             }
+            Frame::Survey { .. } | Frame::Account { .. } => self.surveys.receive(rank, frame, payload),
             Frame::Part { request, start, end } => {
                 self.receive_part(rank, request as u32, start..end, payload)
             }
@@ -342,6 +343,9 @@ impl Recipient for Endpoint {
     }
 
     fn parted(&self, rank: u32, ending: Ending, contact: &Contact) {
+        if self.state.lock().is_exiting {
+            return;
+        }
         if let Ending::Silent(time) = ending {
             self.report_unconfirmed(rank, time);
         }

@@ -77,7 +77,9 @@ impl State {
         if self.channel(peer.rank).fate.is_gone() || self.closing {
             return Ok(());
         }
-        self.send_inline(endpoint, peer, key, None)
+        self.send_inline(endpoint, peer, key, None)?;
+        self.tracer.as_ref().inspect(|tracer| tracer.note_failed_send(peer.rank, key));
+        Ok(())
     }
 
     /// Changes nothing if it stalls.
@@ -110,7 +112,8 @@ impl State {
                 }
             };
             let path = if peer.memory.is_some() { Path::Inline } else { peer.staged() };
-            return self.send_inline(endpoint, peer, key, Some(bytes)).map(|()| Posted::Done(status(path)));
+            self.send_inline(endpoint, peer, key, Some(bytes))?;
+            return Ok(self.note_sent(entry, status(path)));
         }
         self.room(endpoint, peer, endpoint.config.unreceived_limit)?;
         let Some(memory) = &peer.memory else {
@@ -132,7 +135,7 @@ impl State {
         drop(board);
         control.ring(urgency);
 
-        let Some(transfer) = transfer else { return Ok(Posted::Done(status(path))) };
+        let Some(transfer) = transfer else { return Ok(self.note_sent(entry, status(path))) };
         if let (Some(visit), Spot::Mapped(landing, _)) = (&transfer.visit, &transfer.window) {
             let capacity = visit.slot().third.get().map_or(0, |window| window.len);
             // SAFETY: a push to host memory goes to the host landing, and none of its steps has run.
@@ -175,6 +178,7 @@ impl State {
         let index = transfer.kit.slot.unwrap_or_default();
         let slot = endpoint.shared.slot(index);
         slot.main.set(window);
+        attended.inspect(|_| _ = slot.take());
         let mirrors_ready =
             offer.memory == Memory::Device && endpoint.mirrors_ready(entry.form, Some(peer), direct);
         slot.set_terms(Terms { mirrors_ready, has_walk: entry.show_walk(slot, direct), ..Terms::default() });

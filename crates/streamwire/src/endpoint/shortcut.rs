@@ -3,6 +3,7 @@
 
 use streamwire_proto::key::{Key, Pattern};
 use streamwire_proto::ring::{Body, Envelope};
+use streamwire_proto::route::Path;
 
 use super::Endpoint;
 use super::inbox::{Payload, status_of};
@@ -13,7 +14,10 @@ use crate::link::peer::{Fate, Peer};
 
 impl State {
     fn is_calm(&mut self, peer: &Peer) -> bool {
-        self.refusal.is_none() && self.unreported.is_empty() && self.channel(peer.rank).fate == Fate::Alive
+        self.refusal.is_none()
+            && self.unreported.is_empty()
+            && self.tracer.is_none()
+            && self.channel(peer.rank).fate == Fate::Alive
     }
 }
 
@@ -34,7 +38,11 @@ impl Endpoint {
             return false;
         }
         let mut state = self.state.lock();
-        state.is_calm(peer) && state.send_inline(self, peer, key, Some(bytes)).is_ok()
+        let is_sent = state.is_calm(peer) && state.send_inline(self, peer, key, Some(bytes)).is_ok();
+        if is_sent {
+            state.count(peer.rank, true, Path::Inline, len);
+        }
+        is_sent
     }
 
     fn transmit_at_once(&self, peer: &Peer, key: Key, bytes: &[u8]) -> bool {
@@ -46,6 +54,7 @@ impl Endpoint {
         };
         let Some(send) = peer.network().take_turn(bytes.len()) else { return false };
         let frame = state.announce_whole(peer, key, share, false);
+        state.count(peer.rank, true, peer.staged(), bytes.len() as u64);
         drop(state);
         send(peer.rank, frame, bytes);
         true
@@ -83,6 +92,7 @@ impl Endpoint {
                     state.spare_payloads.push(bytes);
                 }
                 ring.count_received();
+                state.count(peer.rank, false, Path::Inline, status.nbytes as u64);
                 return Some(status);
             }
             // With the board empty no receive comes before this one and no sender claims, so it needs no lock.
@@ -93,6 +103,7 @@ impl Endpoint {
                 ring.read_front(out(&envelope).filter(|_| pattern.accepts(envelope.key))?);
                 ring.pop();
                 ring.count_received();
+                state.count(peer.rank, false, Path::Inline, envelope.len);
                 return Some(status_of(&envelope));
             }
             drop(state);

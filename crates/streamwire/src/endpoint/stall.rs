@@ -12,6 +12,7 @@ use super::Endpoint;
 use super::progress::Guard;
 use super::state::State;
 use super::stock::{Limit, Stall};
+use super::vigil::Subject;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::interrupt;
 
@@ -57,7 +58,9 @@ impl Endpoint {
             return result;
         }
         let (mut warned, mut nudges) = (false, Nudges::default());
-        self.block_on(None, deadline, |state| {
+        let cause = "its call is at a limit, or its peer is not responding";
+        let about = || Subject::call(&what, |wait| wait.cause = Some(cause.into()));
+        self.block_for(about, None, deadline, |state| {
             let limit = loop {
                 match attempt(state) {
                     Err(Stall::Grow(memory, len)) => match self.grow(state, memory, len) {

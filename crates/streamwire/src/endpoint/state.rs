@@ -12,11 +12,14 @@ use streamwire_proto::unexpected::Unexpected;
 
 use super::Endpoint;
 use super::collectives::Collectives;
+use super::counters::Counts;
 use super::fail::Doom;
 use super::inbox::Message;
+use super::lockout::Lockout;
 use super::op::{Op, OpId, Role, Transfer};
 use super::remote::Ledger;
 use super::stock::{Kit, Needs, Stall, Stock};
+use super::tracer::Tracer;
 use crate::buffer::storage::Storage;
 use crate::error::{Error, Operation, Result};
 use crate::failure::Failure;
@@ -51,6 +54,7 @@ pub(super) struct Channel {
     pub cell: Arc<FateCell>,
     /// Over the network.
     pub ledger: Ledger,
+    pub counts: Counts,
 }
 
 impl Channel {
@@ -69,6 +73,9 @@ pub(super) struct Flights {
 #[derive(Default)]
 pub(super) struct State {
     pub ops: Slab<Op>,
+    /// How many there have been.
+    pub made: u64,
+    pub tracer: Option<Arc<Tracer>>,
     /// The operations with CPU steps to run, a failure to wind up, or a task to wake.
     pub active: Vec<OpId>,
     pub flights: Vec<Flights>,
@@ -87,6 +94,7 @@ pub(super) struct State {
     pub collectives: Collectives,
 
     pub doomed: Vec<Doom>,
+    pub lockout: Lockout,
     /// A fate has changed, or a lane has been tainted from outside.
     pub chores: bool,
     /// New failures on streams, any of which a foreign graph may be queued behind.
@@ -100,6 +108,8 @@ pub(super) struct State {
     pub refusal: Option<Error>,
     pub closing: bool,
     pub stopped: bool,
+    /// The process is about to go, and its other threads need not hear that it has left the network.
+    pub is_exiting: bool,
 
     /// Threads that make passes while they wait.
     pub pollers: usize,
@@ -115,7 +125,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(fates: impl Iterator<Item = Arc<FateCell>>) -> Self {
+    pub fn new(fates: impl Iterator<Item = Arc<FateCell>>, tracer: Option<Arc<Tracer>>) -> Self {
         let channel = |cell| Channel {
             producer: Producer::default(),
             fate: Fate::Alive,
@@ -125,8 +135,9 @@ impl State {
             lingering: VecDeque::new(),
             cell,
             ledger: Ledger::default(),
+            counts: Counts::default(),
         };
-        Self { channels: fates.map(channel).collect(), ..Self::default() }
+        Self { channels: fates.map(channel).collect(), tracer, ..Self::default() }
     }
 
     pub fn op(&mut self, id: OpId) -> &mut Op {
@@ -182,6 +193,7 @@ impl State {
                 },
             );
         self.launched += 1;
+        self.tracer.as_ref().inspect(|tracer| tracer.land_at(end));
         // Threads that share a side stream may come here out of order.
         let queue = &mut self.flights[index].queue;
         queue.insert(
@@ -241,7 +253,9 @@ impl State {
         }
         op.over = true;
         op.lease = None;
-        if let Some(transfer) = op.transfer.take() {
+        self.note_conclusion(id);
+        if let Some(transfer) = self.ops[id as usize].transfer.take_if(|_| !self.lockout.stale.contains(&id))
+        {
             self.dismantle(endpoint, transfer);
         }
         self.remove_if_unused(id);
@@ -255,7 +269,7 @@ impl State {
         }
     }
 
-    fn dismantle(&mut self, endpoint: &Endpoint, mut transfer: Box<Transfer>) {
+    pub fn dismantle(&mut self, endpoint: &Endpoint, mut transfer: Box<Transfer>) {
         let kit = std::mem::take(&mut transfer.kit);
         if let Some(visit) = &transfer.visit {
             visit.slot().leave();
@@ -301,10 +315,12 @@ impl State {
         }
     }
 
-    /// The slots of messages that would be lost with this process, because they are staged on its GPU.
-    pub fn staged_on_device(&self) -> impl Iterator<Item = u32> {
-        let channels = self.channels.iter().filter(|channel| !channel.fate.is_gone());
-        let on_device = |one: &&Lingering| one.kit.device.is_some() && !one.done;
-        channels.flat_map(|channel| &channel.lingering).filter(on_device).filter_map(|one| one.kit.slot)
+    /// The receivers and slots of messages that would be lost with this process, because they are staged on its GPU.
+    pub fn staged_on_device(&self) -> impl Iterator<Item = (u32, u32)> {
+        let channels = (0..).zip(&self.channels).filter(|(_, channel)| !channel.fate.is_gone());
+        channels.flat_map(|(rank, channel)| {
+            let on_device = channel.lingering.iter().filter(|one| one.kit.device.is_some() && !one.done);
+            on_device.filter_map(move |one| Some((rank, one.kit.slot?)))
+        })
     }
 }

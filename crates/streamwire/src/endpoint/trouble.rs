@@ -4,6 +4,7 @@
 //! queued behind, and only then, once no CPU can touch the buffer, are the waits released.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,10 +14,12 @@ use streamwire_proto::bell::Urgency;
 use super::Endpoint;
 use super::op::Failed;
 use super::state::State;
+use super::tracer::Tracer;
 use crate::buffer::uses::Dependencies;
 use crate::error::Error;
 use crate::failure::{Era, Failure};
 use crate::stream::lane::Point;
+use crate::trace::recorder::Span;
 
 /// A wait that has been reached after its deadline gets this long to pass.
 pub(super) const LAST_CHANCE: Duration = Duration::from_millis(10);
@@ -34,13 +37,23 @@ pub(super) struct Flight {
     /// No thread waits for them, to report a failure.
     pub unattended: bool,
     pub deadline: Option<Instant>,
+    /// The partitions that they wait for, or `None` for a whole graph, which may be busy with anything.
+    pub awaits: Option<Range<usize>>,
 }
 
 impl Flight {
     pub fn of_graph(start: &Point) -> Self {
         // Its end, so that a failure anywhere in the graph fails all of it.
         let behind = [start.lane.at(start.value + 1)].into();
-        Self { start: start.clone(), behind, era: Era::now(), taints: true, unattended: true, deadline: None }
+        Self {
+            start: start.clone(),
+            behind,
+            era: Era::now(),
+            taints: true,
+            unattended: true,
+            deadline: None,
+            awaits: None,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -126,7 +139,7 @@ impl Trouble {
 }
 
 /// Whatever has a [`Trouble`].
-pub(super) trait Fallible {
+pub(super) trait Fallible: Send + Sync {
     fn trouble(&self) -> &Mutex<Trouble>;
     /// Whether it may be running on any stream at any time.
     fn is_foreign(&self) -> bool;
@@ -134,6 +147,8 @@ pub(super) trait Fallible {
     fn close(self: Arc<Self>, endpoint: &Endpoint, error: Error, root: Option<&Arc<Failure>>) -> bool;
     /// Its failure has spread, so it may be released.
     fn has_spread(self: Arc<Self>, endpoint: &Endpoint);
+    /// Records what is known of one of its transfers only at the end.
+    fn trace_match(&self, _: &Tracer, _: Span) {}
 }
 
 impl Endpoint {

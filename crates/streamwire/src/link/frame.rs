@@ -58,6 +58,10 @@ frames! {
     20 Access { region, attachment, number, kind, signal, table }
     /// The accesses up to that one have been served. The bytes of a get follow.
     21 Answer { attachment, number }
+    /// Asks for an account of the rank's waits. With `alarms`, the sender is going to print it.
+    22 Survey { number, alarms }
+    /// The next piece of that account follows.
+    23 Account { number, is_last }
 
     // Over the network alone. `count` and `bytes` are always those of `Received`.
     /// The sender is alive.

@@ -8,7 +8,7 @@ pub(crate) mod card;
 pub(crate) mod frame;
 pub(crate) mod hub;
 pub(crate) mod inbound;
-mod knocker;
+pub(crate) mod knocker;
 pub(crate) mod network;
 pub(crate) mod peer;
 pub(crate) mod place;

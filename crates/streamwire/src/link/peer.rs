@@ -27,10 +27,14 @@ impl Fate {
         self >= Self::Closed
     }
 
+    /// In words that follow "rank N".
+    fn why(self) -> &'static str {
+        if self == Self::Died { "has died, or exited without closing" } else { "has closed" }
+    }
+
     /// The error of an operation that needed `rank`.
     pub fn loss(self, rank: u32) -> Error {
-        let what = if self == Self::Died { "has died, or exited without closing" } else { "has closed" };
-        Error::new(ErrorKind::PeerLost, format_args!("rank {rank} {what}"))
+        Error::new(ErrorKind::PeerLost, format_args!("rank {rank} {}", self.why()))
     }
 }
 
@@ -47,10 +51,14 @@ impl FateCell {
         self.1.get_or_init(|| why);
     }
 
+    /// The explanation, or else what its fate says.
+    pub fn why(&self) -> String {
+        self.1.get().map_or(self.get().why(), String::as_str).into()
+    }
+
     /// Like [`Fate::loss`], with the explanation if there is one.
     pub fn loss(&self, rank: u32) -> Error {
-        let explained = |why| Error::new(ErrorKind::PeerLost, format_args!("rank {rank} {why}"));
-        self.1.get().map_or_else(|| self.get().loss(rank), explained)
+        Error::new(ErrorKind::PeerLost, format_args!("rank {rank} {}", self.why()))
     }
 
     pub fn advance(&self, fate: Fate) {

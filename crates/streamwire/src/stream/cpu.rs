@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::lane::{Lane, Point, Turn};
+use super::lane::{Lane, Name, Point, Turn};
 use super::replay::{self, Replays};
 use super::task::Access;
 use crate::buffer::uses::{Dependencies, Leases, User};
@@ -71,8 +72,10 @@ impl Drop for Handle {
 impl CpuStream {
     /// Starts a stream and its thread.
     pub fn new() -> Result<Self> {
+        static MADE: AtomicU64 = AtomicU64::new(1);
+        let lane = Lane::new(Name::Cpu(MADE.fetch_add(1, Ordering::Relaxed)));
         let (queued, advanced) = (Condvar::new(), Condvar::new());
-        let shared = Arc::new(Shared { lane: Lane::new(), queue: Mutex::default(), queued, advanced });
+        let shared = Arc::new(Shared { lane, queue: Mutex::default(), queued, advanced });
         let worker = Arc::clone(&shared);
         thread::Builder::new()
             .name("sw-stream".into())

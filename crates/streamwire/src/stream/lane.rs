@@ -4,6 +4,7 @@
 //! when it has reached the work, and the second when it has finished it. It may skip the first if it does not
 //! wait. The clock is a word of host memory, so CPUs and GPUs can all wait for it.
 
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -74,8 +75,30 @@ struct Trouble {
     followers: Vec<(u64, Weak<Lane>, u64)>,
 }
 
+/// What the user knows a lane as.
+#[derive(Clone, Copy)]
+pub(crate) enum Name {
+    /// With the driver's id, which profilers show too.
+    Cuda(u64),
+    /// Numbered in the order of their making, from one.
+    Cpu(u64),
+    /// It stands for calls of a thread that could not be done at once.
+    Background,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cuda(id) => write!(f, "CUDA stream {id}"),
+            Self::Cpu(number) => write!(f, "CPU stream {number}"),
+            Self::Background => f.write_str("the background"),
+        }
+    }
+}
+
 /// See the [module](self).
 pub(crate) struct Lane {
+    pub name: Name,
     clock: Word,
     /// The last value handed out.
     issued: AtomicU64,
@@ -101,9 +124,10 @@ impl Turn<'_> {
 }
 
 impl Lane {
-    pub fn new() -> Arc<Self> {
+    pub fn new(name: Name) -> Arc<Self> {
         let clock = Word::take(&SPARE_CLOCKS);
         Arc::new(Self {
+            name,
             clock,
             issued: AtomicU64::new(clock.word.load(Ordering::Acquire)),
             turn: Mutex::new(0),

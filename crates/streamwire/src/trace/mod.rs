@@ -1,4 +1,6 @@
 //! Timelines of a job's transfers.
 
-#[expect(dead_code)]
+pub(crate) mod lookout;
+mod nvtx;
 pub(crate) mod record;
+pub(crate) mod recorder;

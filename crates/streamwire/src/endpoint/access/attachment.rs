@@ -142,11 +142,12 @@ impl Attachment {
         let has_kernels = endpoint.gpu.as_ref().is_some_and(|gpu| gpu.has_kernels());
         endpoint.confide(&self.peer, self.tie, Note::Attach(key.secret, has_kernels));
         endpoint.stir_regions();
-        let grant = endpoint.attend(call.deadline, || {
-            let late = || Error::new(ErrorKind::Timeout, "the region was not ready in time");
-            let refusal = self.check().err().or_else(|| interrupt::is_late(call.deadline).then(late));
-            self.grant.get().map(Ok).or(refusal.map(Err))
-        })?;
+        let grant =
+            endpoint.attend(Some(&Operation { call: call.name, ..self.fuse.what }), call.deadline, || {
+                let late = || Error::new(ErrorKind::Timeout, "the region was not ready in time");
+                let refusal = self.check().err().or_else(|| interrupt::is_late(call.deadline).then(late));
+                self.grant.get().map(Ok).or(refusal.map(Err))
+            })?;
         // The owner has asked by now for what it has freed to be unmapped, which takes a quiet moment.
         endpoint.tidy();
         let served =
@@ -256,6 +257,12 @@ impl Attachment {
         kits.chain(books.graph_kits.iter().filter_map(Weak::upgrade))
             .filter(|kit| kit.relay.get().is_some())
             .collect()
+    }
+
+    /// The number of an access that a graph waits for, by the address of its relay.
+    pub(super) fn awaited_in_a_graph(&self) -> Option<(usize, u64)> {
+        let kits: Vec<_> = self.books.try_lock()?.graph_kits.iter().filter_map(Weak::upgrade).collect();
+        kits.iter().find_map(|kit| Some((Arc::as_ptr(kit) as usize, kit.relay.get()?.awaited()?)))
     }
 
     pub(super) fn disarm(&self) {

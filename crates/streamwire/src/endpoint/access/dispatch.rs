@@ -17,22 +17,25 @@ use super::relay::{Step, Timer};
 use super::signals::check_signal;
 use crate::address::Source;
 use crate::buffer::argument::Argument;
-use crate::buffer::uses::User;
+use crate::buffer::uses::{Dependencies, User};
 use crate::cuda::capture::Capture;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::queue::Queue;
 use crate::cuda::script::Script;
 use crate::endpoint::entry::Entry;
 use crate::endpoint::op::Spot;
+use crate::endpoint::state::State;
 use crate::endpoint::submit::Target;
+use crate::endpoint::tracer::Tracer;
 use crate::endpoint::trouble::Flight;
 use crate::endpoint::{Call, Endpoint, Item};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::group::Numbering;
 use crate::idle::poll_until;
 use crate::interrupt;
 use crate::stream::cpu::{CpuStream, Work};
-use crate::stream::lane::Point;
+use crate::stream::lane::{Lane, Point};
+use crate::trace::recorder::Span;
 
 /// The calls that may be on the books before the finished ones are looked for.
 const LANDING_BATCH: usize = 32;
@@ -127,6 +130,24 @@ impl Attachment {
         run().map_err(|error| self.fuse.group.error(error).during(what))
     }
 
+    /// A signal or a flush alone is not counted.
+    fn count(&self, state: &mut State, what: &Operation, len: u64) {
+        (len > 0).then(|| state.count(self.peer.rank, what.sends, self.path(), len));
+    }
+
+    fn trace(
+        &self,
+        tracer: &Tracer,
+        what: &Operation,
+        len: u64,
+        lane: Option<&Arc<Lane>>,
+        after: &[Point],
+    ) -> Span {
+        let span = tracer.begin_after(what, len, lane, after);
+        (len > 0).then(|| tracer.matched(span, what, len, self.path(), None));
+        span
+    }
+
     fn keep(&self, over: Point, kept: Kept) {
         let mut books = self.books.lock();
         books.kept.push_back((over, kept));
@@ -166,10 +187,24 @@ impl Dispatch<'_, '_> {
             self.carry.signal.inspect(|_| fuse.blow(endpoint, failure.consequence(), Some(&failure)));
             return Err(failure.report());
         }
-        endpoint.state.lock().admit(what)?;
+        let (mut state, len) = (endpoint.state.lock(), self.carry.positions.end);
+        state.admit(what)?;
+        self.attachment.count(&mut state, &what, len);
+        drop(state);
         if self.carry.positions.is_empty() && self.carry.signal.is_none() && !self.carry.flushes {
             return Ok(());
         }
+        let Some(tracer) = &endpoint.tracer else { return self.queue(target).map(drop) };
+        let after: Dependencies = self.entry.behind.iter().chain(&ahead).cloned().collect();
+        let span = self.attachment.trace(tracer, &what, len, target.lane(), &after);
+        let over = self.queue(target).inspect_err(|error| tracer.fail(span, error, false))?;
+        tracer.end_at(span, over.as_ref(), Arc::clone(fuse) as _);
+        Ok(())
+    }
+
+    /// Returns where it is over, unless a thread has seen it through.
+    fn queue(mut self, target: &Target<'_>) -> Result<Option<Point>> {
+        let endpoint = self.endpoint;
         let memories = [self.entry.bytes.location.memory(), self.attachment.mapping().memory.memory()];
         let gpu = endpoint
             .gpu
@@ -188,11 +223,11 @@ impl Dispatch<'_, '_> {
                 self.on_gpu(gpu, queue, None, true)?
             }
             (Target::Cpu(stream), gpu) => self.on_cpu_stream(stream, gpu)?,
-            (_, Some(gpu)) => return self.aside(gpu),
-            _ => return self.by_thread(),
+            (_, Some(gpu)) => return self.aside(gpu).map(|()| None),
+            _ => return self.by_thread().map(|()| None),
         };
         self.entry.lease.iter_mut().for_each(|lease| lease.settle(over.clone(), None));
-        Ok(())
+        Ok(Some(over))
     }
 
     /// A thread's flush also follows what is queued on streams.
@@ -206,7 +241,7 @@ impl Dispatch<'_, '_> {
         let late = || Err(Error::new(ErrorKind::Timeout, "earlier work did not finish in time"));
         let ready =
             || if is_over() { Some(fuse.outcome()) } else { interrupt::is_late(*deadline).then(late) };
-        self.endpoint.attend(*deadline, ready)
+        self.endpoint.attend(Some(&self.entry.what), *deadline, ready)
     }
 
     fn by_thread(mut self) -> Result<()> {
@@ -214,7 +249,7 @@ impl Dispatch<'_, '_> {
             Step::Stuck if interrupt::has_fired() => Err(unanswered()),
             step => Ok(step),
         };
-        self.endpoint.see_through(&self.attachment.fuse, self.entry.deadline, step);
+        self.endpoint.see_through(&self.attachment.fuse, Some(&self.entry.what), self.entry.deadline, step);
         self.attachment.fuse.outcome()
     }
 
@@ -251,7 +286,7 @@ impl Dispatch<'_, '_> {
         let (over, fuse) = (self.on_gpu(gpu, &gpu.side()?, None, false)?, &self.attachment.fuse);
         // Nothing keeps a borrowed slice for the GPU.
         let may_leave = self.entry.view.is_some() || self.entry.bytes.location.memory() != Memory::Device;
-        self.endpoint.attend(self.entry.deadline, || {
+        self.endpoint.attend(Some(&self.entry.what), self.entry.deadline, || {
             while self.attachment.tend(self.endpoint) {}
             let is_over = over.is_reached();
             if !is_over && interrupt::is_late(self.entry.deadline) {
@@ -283,8 +318,10 @@ impl Dispatch<'_, '_> {
             (self.carry.clone(), self.entry.view.as_ref().map(|view| Arc::clone(view.storage)));
         let work = move || {
             match over {
-                Some(over) => endpoint.attend(None, || over.is_reached().then_some(())),
-                None => endpoint.see_through(&attachment.fuse, None, || carry.step(&endpoint, &attachment)),
+                Some(over) => endpoint.attend(None, None, || over.is_reached().then_some(())),
+                None => {
+                    endpoint.see_through(&attachment.fuse, None, None, || carry.step(&endpoint, &attachment))
+                }
             }
             poll_until(|| !attachment.fuse.has_failed() || attachment.fuse.is_released());
             drop(storage);
@@ -316,6 +353,8 @@ impl Dispatch<'_, '_> {
         capture.recording.contents.lock().tenancies.push(Box::new(Standing {
             endpoint,
             attachment,
+            what,
+            len: self.carry.positions.end,
             grip,
             kept: legs.kept,
         }));
@@ -333,6 +372,8 @@ impl Dispatch<'_, '_> {
 struct Standing {
     endpoint: Arc<Endpoint>,
     attachment: Arc<Attachment>,
+    what: Operation,
+    len: u64,
     /// If the graph is foreign.
     grip: Option<Grip>,
     kept: Kept,
@@ -346,6 +387,21 @@ impl Tenancy for Standing {
 
     fn launched(&self, start: &Point) {
         self.attachment.fuse.take_off(&self.endpoint, Flight::of_graph(start));
+        self.attachment.count(&mut self.endpoint.state.lock(), &self.what, self.len);
+        if let Some(tracer) = &self.endpoint.tracer {
+            let span = self.attachment.trace(
+                tracer,
+                &self.what,
+                self.len,
+                Some(&start.lane),
+                std::slice::from_ref(start),
+            );
+            tracer.end_at(
+                span,
+                Some(&start.lane.at(start.value + 1)),
+                Arc::clone(&self.attachment.fuse) as _,
+            );
+        }
         self.kept.kit.relay.get().inspect(|_| self.endpoint.wake_regions());
     }
 }

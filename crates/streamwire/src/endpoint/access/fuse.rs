@@ -19,6 +19,7 @@ use crate::stream::lane::Point;
 /// Where its words are, as `streamwire_region.cuh` has them.
 const GATE: usize = 0;
 const FAULT: usize = 16;
+const PARKED: usize = 17;
 
 /// What a kernel has reported.
 pub(super) enum Fault {
@@ -75,6 +76,13 @@ impl Fuse {
         })
     }
 
+    /// The signal that a kernel has waited for since the last call, and its place in the line for that.
+    pub fn take_parked(&self) -> Option<(usize, u64)> {
+        let parked = &self.words.words()[PARKED];
+        let word = (parked.load(Ordering::Relaxed) != 0).then(|| parked.swap(0, Ordering::Relaxed))?;
+        Some((word as u16 as usize, word >> 16))
+    }
+
     pub fn has_failed(&self) -> bool {
         self.blown.load(Ordering::Acquire)
     }
@@ -96,7 +104,15 @@ impl Fuse {
         let (start, era) = (start.clone(), Era::now());
         self.take_off(
             endpoint,
-            Flight { start, behind, era, taints: ordered, unattended: ordered, deadline: None },
+            Flight {
+                start,
+                behind,
+                era,
+                taints: ordered,
+                unattended: ordered,
+                deadline: None,
+                awaits: Some(0..0),
+            },
         );
     }
 

@@ -7,6 +7,7 @@
 
 mod attachment;
 mod carry;
+mod census;
 mod copier;
 mod dispatch;
 mod exposure;

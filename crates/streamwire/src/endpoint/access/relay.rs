@@ -1,7 +1,7 @@
 //! Lets a CUDA stream ask a CPU for a job, and wait for it, by memory operations whose values a graph may freeze.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -59,13 +59,16 @@ pub(super) struct Relay<J> {
     token: Reserved<Segment>,
     /// It is a graph's, whose jobs come round again.
     repeats: bool,
+    /// How many jobs it has done.
+    done: AtomicU64,
     /// With the copy of the first that is under way.
     jobs: Mutex<(VecDeque<J>, Option<J>)>,
 }
 
 impl<J: Clone> Relay<J> {
     pub fn new(endpoint: &Endpoint, repeats: bool) -> Result<Self> {
-        Ok(Self { token: endpoint.reserve_zeros(8)?, repeats, jobs: Mutex::new((VecDeque::new(), None)) })
+        let jobs = Mutex::new((VecDeque::new(), None));
+        Ok(Self { token: endpoint.reserve_zeros(8)?, repeats, done: AtomicU64::new(0), jobs })
     }
 
     fn token(&self) -> u64 {
@@ -90,6 +93,11 @@ impl<J: Clone> Relay<J> {
         self.token() == ASKED
     }
 
+    /// The number of the job that the stream waits for.
+    pub fn awaited(&self) -> Option<u64> {
+        self.is_asked().then(|| self.done.load(Ordering::Relaxed))
+    }
+
     /// Advances the job that is asked for, and says whether anything happened.
     pub fn serve(&self, step: impl FnOnce(&mut J) -> Result<Step>) -> Result<bool> {
         let Some(mut jobs) =
@@ -102,6 +110,7 @@ impl<J: Clone> Relay<J> {
         let step = step(current.get_or_insert_with(|| first.clone()))?;
         if step == Step::Done {
             *current = None;
+            self.done.fetch_add(1, Ordering::Relaxed);
             if self.repeats {
                 queue.rotate_left(1)
             } else {

@@ -13,6 +13,7 @@ use super::note::{Grip, Note};
 use super::waits::{Runs, Wanted, Watch};
 use crate::cuda::access;
 use crate::cuda::script::Script;
+use crate::endpoint::vigil::errand;
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
@@ -145,7 +146,8 @@ impl Exposure {
     pub fn close(&self, endpoint: &Endpoint, call: &Call<'_>) -> Result<()> {
         self.start_closing(endpoint);
         let mut shutting: Option<(Arc<Watch>, Point)> = None;
-        let outcome = endpoint.attend(call.deadline, || {
+        let what = errand("a region's close", None);
+        let outcome = endpoint.attend(Some(&what), call.deadline, || {
             self.tend(endpoint, &[]);
             let mut books = self.books.lock();
             books.door_is_shut |=

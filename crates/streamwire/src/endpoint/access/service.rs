@@ -11,7 +11,8 @@ use super::note::Note;
 use super::relay::Step;
 use crate::endpoint::Endpoint;
 use crate::endpoint::progress::GPU_CHECK;
-use crate::error::{Error, ErrorKind, Result};
+use crate::endpoint::vigil::Subject;
+use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::idle::Servant;
 
 /// How often it looks at everything, for deadlines and for kernels that have given up.
@@ -20,8 +21,14 @@ const TICK: Duration = Duration::from_millis(20);
 const DORMANT: Duration = Duration::from_secs(60);
 
 impl Endpoint {
-    /// Makes passes until `ready`, which is called with the endpoint unlocked, gives a value.
-    pub(super) fn attend<T>(&self, deadline: Option<Instant>, mut ready: impl FnMut() -> Option<T>) -> T {
+    /// Makes passes until `ready`, which is called with the endpoint unlocked, gives a value. `what` is the
+    /// call of a thread of the program's.
+    pub(super) fn attend<T>(
+        &self,
+        what: Option<&Operation>,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> T {
         if let Some(value) = ready() {
             return value;
         }
@@ -33,13 +40,15 @@ impl Endpoint {
             }
             ready()
         };
-        self.block_on(None, deadline, |state| MutexGuard::unlocked(state, &mut look))
+        let about = || what.map(|what| Subject::call(what, |_| {})).unwrap_or_default();
+        self.block_for(about, None, deadline, |state| MutexGuard::unlocked(state, &mut look))
     }
 
     /// Takes the steps of a job until it is done, or its fuse has blown.
     pub(super) fn see_through(
         &self,
         fuse: &Fuse,
+        what: Option<&Operation>,
         deadline: Option<Instant>,
         mut step: impl FnMut() -> Result<Step>,
     ) {
@@ -48,7 +57,7 @@ impl Endpoint {
             Ok(step) => Some(step),
             Err(error) => (fuse.blow(self, error, None), Some(Step::Done)).1,
         };
-        while self.attend(deadline, &mut advance) != Step::Done {}
+        while self.attend(what, deadline, &mut advance) != Step::Done {}
     }
 
     /// One look at what may be due. Says whether anything happened, and whether to keep polling.

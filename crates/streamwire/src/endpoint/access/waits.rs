@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Tenancy;
+use super::census::signal_wait;
 use super::exposure::{Books, Exposure, Stage};
 use super::fuse::{Fault, Fuse};
 use super::relay::{Relay, Step, Timer};
@@ -19,6 +20,7 @@ use crate::cuda::graveyard::Restless;
 use crate::cuda::script::Script;
 use crate::endpoint::submit::Target;
 use crate::endpoint::trouble::Flight;
+use crate::endpoint::vigil::{Subject, errand};
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::failure::{Era, Failure};
@@ -63,14 +65,14 @@ pub(super) enum Runs {
 /// A wait that no thread of the program makes.
 pub(super) struct Watch {
     pub fuse: Arc<Fuse>,
-    wanted: Wanted,
+    pub wanted: Wanted,
     /// When it was called, unless it may run any number of times.
     era: Option<Era>,
     deadline: Option<Instant>,
     /// Where its stream reaches it, if it runs once.
     start: OnceLock<Point>,
     /// Set if a CPU waits on behalf of a CUDA stream.
-    relay: Option<Relay<Timer>>,
+    pub relay: Option<Relay<Timer>>,
     /// Why its kernels were last told to give up.
     despair: Mutex<Option<Despair>>,
     restless: Mutex<Option<Restless>>,
@@ -104,11 +106,24 @@ impl Watch {
 
     fn fly(&self, endpoint: &Endpoint, start: &Point) {
         self.fuse.fly(endpoint, self.start.get_or_init(|| start.clone()), true);
+        self.trace(endpoint, start);
+    }
+
+    /// Follows the run of it that begins at `start`.
+    fn trace(&self, endpoint: &Endpoint, start: &Point) {
+        if let Some(tracer) = &endpoint.tracer {
+            let span = tracer.begin_after(&self.fuse.what, 0, Some(&start.lane), std::slice::from_ref(start));
+            tracer.end_at(span, Some(&start.lane.at(start.value + 1)), Arc::clone(&self.fuse) as _);
+        }
     }
 
     /// How far its stream's clock is from reaching it. It is over if that is below zero.
     pub fn distance(&self) -> i64 {
         self.start.get().map_or(0, |start| start.value as i64 - start.lane.now() as i64)
+    }
+
+    pub fn repeats(&self) -> bool {
+        self.era.is_none()
     }
 
     pub fn is_relayed(&self) -> bool {
@@ -183,6 +198,7 @@ impl Tenancy for Standing {
 
     fn launched(&self, start: &Point) {
         self.watch.fuse.take_off(&self.endpoint, Flight::of_graph(start));
+        self.watch.trace(&self.endpoint, start);
         self.watch.relay.is_some().then(|| self.endpoint.wake_regions());
     }
 }
@@ -268,7 +284,8 @@ impl Exposure {
                 return Err(Error::invalid("the list of signals is empty"));
             }
             self.admit(endpoint, call, signals, what)?;
-            endpoint.block_on(None, call.deadline, |state| {
+            let about = || vec![Subject::Call(signal_wait(&what, signals[0]).into())];
+            endpoint.block_for(about, None, call.deadline, |state| {
                 match self.attempt(endpoint, signals, take, peer, era) {
                     Ok(None) if state.refusal.is_some() => state.refusal.clone().map(Err),
                     Ok(None) if call.blocking => interrupt::is_late(call.deadline).then(|| Err(late())),
@@ -276,7 +293,13 @@ impl Exposure {
                 }
             })
         };
-        wait().map_err(|error| self.group.error(error).during(what))
+        let tracer = endpoint.tracer.as_ref().filter(|_| call.blocking);
+        let span = tracer.map(|tracer| tracer.begin_after(&what, 0, None, &[]));
+        let outcome = wait().map_err(|error| self.group.error(error).during(what));
+        if let Some((tracer, span)) = tracer.zip(span) {
+            outcome.as_ref().map_or_else(|error| tracer.fail(span, error, false), |_| tracer.finish(span));
+        }
+        outcome
     }
 
     /// A stream's wait.
@@ -352,7 +375,7 @@ impl Exposure {
     /// On a CPU stream.
     fn see_through(&self, endpoint: &Endpoint, watch: &Watch, mut timer: Timer) {
         let step = || watch.step(endpoint, self, &mut timer);
-        endpoint.see_through(&watch.fuse, None, step);
+        endpoint.see_through(&watch.fuse, None, None, step);
         idle::poll_until(|| !watch.fuse.has_failed() || watch.fuse.is_released());
     }
 
@@ -427,7 +450,7 @@ impl Exposure {
         self.admit(endpoint, call, &[], what)?;
         let is_over =
             || (cleared.is_reached() || interrupt::is_late(call.deadline)).then(|| cleared.is_reached());
-        if !endpoint.attend(call.deadline, is_over) {
+        if !endpoint.attend(Some(&errand(call.name, None)), call.deadline, is_over) {
             return Err(Error::new(ErrorKind::Timeout, "the GPU did not clear the region's signals in time"));
         }
         let mut handle = self.handle.lock();

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use parking_lot::MutexGuard;
@@ -24,7 +25,7 @@ use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, Result};
 use crate::failure::Era;
 use crate::stream::cpu::{self, CpuStream};
-use crate::stream::lane::Point;
+use crate::stream::lane::{Lane, Point};
 
 /// What a call does to each of its requests.
 pub(crate) enum Verb<'a> {
@@ -109,7 +110,7 @@ impl<'a> Share<'a> {
         let mut follows_all = false;
         match verb {
             Verb::Start => {
-                calls.was_started = true;
+                calls.rounds += 1;
                 calls.done.fill(sends && !request.partitioned);
                 calls.left = if calls.done[0] { 0 } else { request.cut.count };
                 request
@@ -150,6 +151,21 @@ impl<'a> Share<'a> {
         }
     }
 
+    /// Counts a round that is in no graph, and follows it in a trace. It goes ahead of the acts.
+    fn observe(&mut self, target: &Target<'_>, verb: &Verb<'_>) {
+        let (Some(end), Some(round), Verb::Start) = (self.request.end(), &mut self.calls.round, verb) else {
+            return;
+        };
+        if !matches!(target, Target::Captured(_)) {
+            end.uncounted.fetch_add(1, Ordering::Relaxed);
+            round.span = self.request.endpoint.tracer.as_ref().map(|tracer| {
+                let after: Dependencies =
+                    self.after.iter().cloned().chain(target.lane().map(Lane::next)).collect();
+                tracer.begin_after(&end.what, end.cut.total(), target.lane(), &after)
+            });
+        }
+    }
+
     /// Notes where its acts are over.
     fn conclude(&mut self, verb: &Verb<'_>) {
         let (request, over) = (self.request, self.over.clone());
@@ -163,6 +179,11 @@ impl<'a> Share<'a> {
         }
         match (verb, over) {
             (Verb::Wait, over) => {
+                if let (Some(span), Some(tracer), Some(end)) =
+                    (round.span, &request.endpoint.tracer, request.end())
+                {
+                    tracer.end_at(span, over.as_ref(), Arc::clone(end) as _);
+                }
                 request
                     .end()
                     .filter(|_| self.calls.has_handle)
@@ -193,7 +214,8 @@ impl Dispatch<'_, '_> {
     /// Puts an end's acts, which `start` is the place of, on its books. One that is behind a failure fails now.
     fn fly(&self, share: &Share<'_>, start: &Point, ordered: bool) {
         let Some(end) = share.request.end().filter(|_| !share.jobs.is_empty()) else { return };
-        let waits = self.jobs[share.jobs.clone()].iter().any(|job| job.act.waits());
+        let acts = || self.jobs[share.jobs.clone()].iter().map(|job| &job.act);
+        let waits = acts().any(Act::waits);
         let flight = Flight {
             start: start.clone(),
             behind: if ordered { [start.clone()].into() } else { share.after.clone() },
@@ -201,6 +223,7 @@ impl Dispatch<'_, '_> {
             taints: ordered && waits,
             unattended: ordered || !self.call.blocking && waits,
             deadline: self.call.deadline.filter(|_| waits),
+            awaits: Some(acts().next_back().map_or(0..0, |act| end.awaited_by(act))),
         };
         end.fly(self.endpoint, flight);
     }
@@ -293,7 +316,9 @@ impl Dispatch<'_, '_> {
             }
             (Target::Captured(capture), Some(gpu)) => {
                 self.shares.iter_mut().for_each(|share| share.calls.was_captured = true);
-                self.jobs.iter().for_each(|job| job.end.join(endpoint, capture, self.call.deadline));
+                self.jobs.iter().for_each(|job| {
+                    job.end.join(endpoint, capture, self.call.deadline, job.act == Act::Start)
+                });
                 super::gpu::capture(endpoint, gpu, capture, &self.jobs)
             }
             _ => self.by_thread(),
@@ -308,14 +333,18 @@ impl End {
         endpoint: &Arc<Endpoint>,
         capture: &Capture,
         deadline: Option<Instant>,
+        starts: bool,
     ) {
         self.timing.lock().patience =
             deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let holds = &mut capture.recording.contents.lock().holds;
-        if !holds.iter().any(|hold| Arc::ptr_eq(&hold.end, self)) {
+        let index = holds.iter().position(|hold| Arc::ptr_eq(&hold.end, self)).unwrap_or_else(|| {
             let holder = if capture.is_foreign() { Holder::ForeignGraph } else { Holder::Graph };
             holds.push(Hold::new(endpoint, self, holder));
-        }
+            holds.len() - 1
+        });
+        holds[index].rounds += u64::from(starts);
+        self.has_hidden_rounds.fetch_or(capture.is_foreign(), Ordering::Relaxed);
     }
 }
 
@@ -368,6 +397,7 @@ impl Request {
         }
         for share in &mut dispatch.shares {
             share.plan(verb, own_capture, &mut dispatch.jobs);
+            share.observe(&target, verb);
             if let (Some(end), Verb::Start | Verb::Prepare) = (share.request.end(), verb) {
                 end.engage(endpoint);
                 // Its kernels would go on for a round or two without noticing.

@@ -27,6 +27,7 @@ use crate::endpoint::inbox::status_of;
 use crate::endpoint::remote::Tally;
 use crate::endpoint::state::State;
 use crate::endpoint::stock::Stall;
+use crate::endpoint::vigil::Subject;
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::group::Numbering;
@@ -79,36 +80,41 @@ impl Endpoint {
         let Entry { what, group, deadline, .. } = entry;
         self.reach_of(group, what.peer, *deadline)?;
         let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
-        self.block_on(None, *deadline, |state| {
-            let mut look = || {
-                state.admit(*what)?;
-                let Some((position, message)) = state.unexpected.find(pattern) else {
-                    state.check_label(what)?;
-                    // Only with the rings empty is it sure that nothing came before the end.
-                    let silent = state.silence(self, group, what.peer).filter(|_| !state.has_mail(self));
-                    return silent.map_or(Ok(None), |rank| Err(state.loss(rank)));
+        self.block_for(
+            || Subject::message(what),
+            None,
+            *deadline,
+            |state| {
+                let mut look = || {
+                    state.admit(*what)?;
+                    let Some((position, message)) = state.find_message(self, pattern, false) else {
+                        state.check_label(what)?;
+                        // Only with the rings empty is it sure that nothing came before the end.
+                        let silent = state.silence(self, group, what.peer).filter(|_| !state.has_mail(self));
+                        return silent.map_or(Ok(None), |rank| Err(state.loss(rank)));
+                    };
+                    let (envelope, source) = (message.envelope, message.envelope.key.source);
+                    let outcome = match envelope.body {
+                        Body::Captured(request) => Ok(Some((envelope, request))),
+                        Body::Failed => Err(Error::new(
+                            ErrorKind::Aborted,
+                            format_args!("rank {source} gave the transfer up"),
+                        )),
+                        _ => {
+                            return Err(Error::new(
+                                ErrorKind::Mismatch,
+                                format_args!("the receive is in a graph and its send is not: {ADVICE}"),
+                            ));
+                        }
+                    };
+                    state.unexpected.remove(position);
+                    state.count_received(self, &envelope);
+                    outcome
                 };
-                let (envelope, source) = (message.envelope, message.envelope.key.source);
-                let outcome = match envelope.body {
-                    Body::Captured(request) => Ok(Some((envelope, request))),
-                    Body::Failed => Err(Error::new(
-                        ErrorKind::Aborted,
-                        format_args!("rank {source} gave the transfer up"),
-                    )),
-                    _ => {
-                        return Err(Error::new(
-                            ErrorKind::Mismatch,
-                            format_args!("the receive is in a graph and its send is not: {ADVICE}"),
-                        ));
-                    }
-                };
-                state.unexpected.remove(position);
-                state.count_received(self, &envelope);
-                outcome
-            };
-            let late = || Error::new(ErrorKind::Timeout, "no such send was captured in time");
-            look().transpose().or_else(|| interrupt::is_late(*deadline).then(|| Err(late())))
-        })
+                let late = || Error::new(ErrorKind::Timeout, "no such send was captured in time");
+                look().transpose().or_else(|| interrupt::is_late(*deadline).then(|| Err(late())))
+            },
+        )
     }
 
     fn captured_end(self: &Arc<Self>, entry: &mut Entry<'_>, extent: Extent) -> Result<Hold> {
@@ -202,7 +208,7 @@ impl Endpoint {
 
         let mut jobs = Vec::new();
         for Hold { end, .. } in &holds {
-            end.join(self, capture, call.deadline);
+            end.join(self, capture, call.deadline, true);
             let ready = end.what.sends.then_some(Act::Ready(0..1));
             let job =
                 |act| Job { end, act, fresh: SmallVec::from([end.cut.all()]), by_kernels: end.may_link };

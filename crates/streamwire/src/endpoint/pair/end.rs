@@ -1,5 +1,6 @@
 //! One end of a pair, as the library's threads see it.
 
+use std::slice::from_ref;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
@@ -16,6 +17,7 @@ use super::fail::Timing;
 use super::home::{Home, OnDevice, desk_at};
 use super::note::{Label, Note, Profile};
 use super::relay::Relay;
+use super::request::Calls;
 use super::waits::Task;
 use super::{Event, Request, Terms};
 use crate::buffer::storage::{Bytes, Extent, Location};
@@ -56,19 +58,19 @@ impl Far {
     }
 }
 
-pub(super) struct End {
+pub(in crate::endpoint) struct End {
     pub id: u32,
     pub side: Side,
     pub what: Operation,
     pub group: Option<Arc<Group>>,
-    pub label: Label,
+    pub(super) label: Label,
     pub cut: Cut,
     pub partitioned: bool,
     pub peer: Arc<Peer>,
     pub bytes: Bytes,
     /// Kept until it retires.
     pub buffer: Mutex<Option<Extent>>,
-    pub home: Home,
+    pub(super) home: Home,
     /// Its kernels do the waiting, and could deal with the other end's.
     pub may_link: bool,
     /// The other end's CPU copies to or from the buffer itself, with no image in between.
@@ -76,12 +78,14 @@ pub(super) struct End {
     /// A receiver's buffer, for the sender's kernels.
     pub export: Result<Arc<Export>, Reason>,
     pub request: OnceLock<Weak<Request>>,
-    pub far: OnceLock<Far>,
-    pub relay: Mutex<Relay>,
+    /// For the library's threads, which must not be the ones to drop the request.
+    pub(super) calls: OnceLock<Weak<Mutex<Calls>>>,
+    pub(super) far: OnceLock<Far>,
+    pub(super) relay: Mutex<Relay>,
     /// The task that waits for its round to be over.
-    pub task: Mutex<Option<Task>>,
+    pub(super) task: Mutex<Option<Task>>,
     pub trouble: Mutex<Trouble>,
-    pub timing: Mutex<Timing>,
+    pub(super) timing: Mutex<Timing>,
     /// Set from a start to its wait, if the program's kernels may be parked on it.
     pub restless: Mutex<Option<Restless>>,
     /// Why nothing more will come from the other end.
@@ -99,6 +103,10 @@ pub(super) struct End {
     /// Its own rank is through with it, and the other end is.
     pub retired: AtomicBool,
     pub forgotten: AtomicBool,
+    /// Its rounds that are not in the rank's counters yet.
+    pub uncounted: AtomicU64,
+    /// A foreign graph has had it, so the library has not seen all of its rounds.
+    pub has_hidden_rounds: AtomicBool,
     /// By [`Holder`].
     holders: [AtomicUsize; 3],
 }
@@ -158,6 +166,7 @@ impl End {
             direct,
             export,
             request: OnceLock::new(),
+            calls: OnceLock::new(),
             far: OnceLock::new(),
             relay: Mutex::new(Relay::new(side, cut, endpoint.config.aggregation)),
             task: Mutex::default(),
@@ -172,6 +181,8 @@ impl End {
             watched: AtomicBool::new(false),
             retired: AtomicBool::new(false),
             forgotten: AtomicBool::new(false),
+            uncounted: AtomicU64::new(0),
+            has_hidden_rounds: AtomicBool::new(false),
             holders: Default::default(),
         }))
     }
@@ -236,7 +247,7 @@ impl End {
         Some(block.memory.export.window(state + offset, block.address() + block.len - state - offset))
     }
 
-    pub fn profile(&self) -> Profile {
+    pub(super) fn profile(&self) -> Profile {
         let host = &self.home.host;
         let image = match self.direct {
             true => self.bytes.host_window(),
@@ -303,7 +314,7 @@ impl End {
         }
     }
 
-    pub fn is_held_by(&self, holder: Holder) -> bool {
+    pub(super) fn is_held_by(&self, holder: Holder) -> bool {
         self.holders[holder as usize].load(Ordering::Acquire) > 0
     }
 
@@ -333,12 +344,14 @@ pub(crate) struct Hold {
     endpoint: Arc<Endpoint>,
     pub(super) end: Arc<End>,
     holder: Holder,
+    /// How many rounds each launch of its graph starts.
+    pub(super) rounds: u64,
 }
 
 impl Hold {
     pub(super) fn new(endpoint: &Arc<Endpoint>, end: &Arc<End>, holder: Holder) -> Self {
         end.holders[holder as usize].fetch_add(1, Ordering::AcqRel);
-        Self { endpoint: Arc::clone(endpoint), end: Arc::clone(end), holder }
+        Self { endpoint: Arc::clone(endpoint), end: Arc::clone(end), holder, rounds: 0 }
     }
 
     /// Fails if the pair has.
@@ -349,6 +362,18 @@ impl Hold {
     /// Takes note of a launch of the graph that holds it.
     pub fn launched(&self, start: &Point) {
         self.end.fly(&self.endpoint, Flight::of_graph(start));
+        self.end.uncounted.fetch_add(self.rounds, Ordering::Relaxed);
+        if let Some(tracer) = &self.endpoint.tracer {
+            for _ in 0..self.rounds {
+                let span = tracer.begin_after(
+                    &self.end.what,
+                    self.end.cut.total(),
+                    Some(&start.lane),
+                    from_ref(start),
+                );
+                tracer.end_at(span, Some(&start.lane.at(start.value + 1)), Arc::clone(&self.end) as _);
+            }
+        }
         if self.end.needs_service() {
             self.end.watch(&self.endpoint);
         }

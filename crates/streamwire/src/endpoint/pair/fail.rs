@@ -11,17 +11,20 @@ use super::end::{End, Holder};
 use super::{Event, Pairs};
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Failed;
+use crate::endpoint::tracer::Tracer;
 use crate::endpoint::trouble::{Fallible, Flight, LAST_CHANCE, Phase, Trouble};
 use crate::error::{Error, ErrorKind, Result};
 use crate::failure::Failure;
 use crate::group::Numbering;
+use crate::trace::record::Strand;
+use crate::trace::recorder::Span;
 
 #[derive(Default)]
 pub(super) struct Timing {
     /// The flight that was last seen to wait past its deadline, by its start, and since when.
     overdue: Option<(u64, Instant)>,
-    /// What a graph was last seen to wait for, and since when.
-    parked: Option<((u64, u64), Instant)>,
+    /// What a graph or a kernel was last seen to wait for, and since when.
+    pub parked: Option<((u64, u64), Instant)>,
     /// The longest that a wait in a graph may take.
     pub patience: Option<Duration>,
 }
@@ -52,6 +55,15 @@ impl Fallible for End {
 
     fn has_spread(self: Arc<Self>, endpoint: &Endpoint) {
         self.watch(endpoint);
+    }
+
+    fn trace_match(&self, tracer: &Tracer, span: Span) {
+        let (Some(far), Some(path)) = (self.far.get(), self.path()) else { return };
+        let (from, request) =
+            if self.what.sends { (tracer.rank(), self.id) } else { (self.peer.rank, far.profile.id) };
+        let strand =
+            (!self.has_hidden_rounds.load(Ordering::Relaxed)).then_some(Strand::Rounds { from, request });
+        tracer.matched(span, &self.what, self.cut.total(), path, strand);
     }
 }
 
@@ -168,9 +180,10 @@ impl End {
         timing.overdue =
             late.map(|late| timing.overdue.filter(|&(known, _)| known == late).unwrap_or((late, now)));
         let since = timing.parked.filter(|&(known, _)| known == parked).map_or(now, |(_, since)| since);
-        timing.parked = (parked.0 != 0 && self.is_in_a_graph()).then_some((parked, since));
+        timing.parked = (parked.0 != 0).then_some((parked, since));
+        let patience = timing.patience.filter(|_| parked.0 != 0 && self.is_in_a_graph());
         let expired = timing.overdue.is_some_and(|(_, since)| now - since > LAST_CHANCE)
-            || timing.patience.zip(timing.parked).is_some_and(|(patience, _)| now - since > patience);
+            || patience.is_some_and(|patience| now - since > patience);
         drop((trouble, timing));
         if expired {
             self.time_out(endpoint);

@@ -363,6 +363,7 @@ impl<'a> Matcher<'a> {
                 if end.peer.fate.get() != Fate::Alive {
                     end.home.condemn();
                 }
+                end.count_rounds(&mut endpoint.state.lock());
                 endpoint.pairs.ends.lock().remove(&end.id);
             }
         }

@@ -7,6 +7,7 @@
 
 mod calls;
 mod captured;
+mod census;
 mod end;
 mod fail;
 mod gpu;
@@ -28,7 +29,7 @@ use parking_lot::Mutex;
 use streamwire_proto::bell::Urgency;
 
 pub(crate) use self::calls::Verb;
-use self::end::End;
+pub(super) use self::end::End;
 pub(crate) use self::end::Hold;
 use self::note::Note;
 pub(crate) use self::request::{Request, Terms};

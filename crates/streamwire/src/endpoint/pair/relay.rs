@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::idle::poll_until;
 
 use crate::link::single_copy;
-use crate::stream::lane::{Lane, Point};
+use crate::stream::lane::{Lane, Name, Point};
 
 /// A copy cannot be interrupted, so this bounds how long a failure waits for one.
 const STRIDE: u64 = 4 << 20;
@@ -76,7 +76,7 @@ impl Relay {
         }
     }
 
-    fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         match &self.engine {
             Engine::Sender(sender) => sender.is_open(),
             Engine::Receiver(receiver) => receiver.is_open(),
@@ -85,13 +85,17 @@ impl Relay {
 
     /// Where the next act that is deferred will be reached.
     pub fn next_deferred(&mut self) -> Point {
-        self.lane.get_or_insert_with(Lane::new).next()
+        self.lane().next()
+    }
+
+    fn lane(&mut self) -> &Arc<Lane> {
+        self.lane.get_or_insert_with(|| Lane::new(Name::Background))
     }
 
     /// Queues an act, and returns the point at which it is over.
     pub fn defer(&mut self, after: Dependencies, act: Act) -> Point {
-        let lane = self.lane.get_or_insert_with(Lane::new);
         self.deferred.push_back((after, act));
+        let lane = self.lane();
         lane.at(lane.turn().issue() + 1)
     }
 }
@@ -159,7 +163,7 @@ impl End {
         }
     }
 
-    fn is_handed_over(&self) -> bool {
+    pub fn is_handed_over(&self) -> bool {
         self.desk().head.reports.handed_over.is_up()
     }
 
@@ -187,7 +191,7 @@ impl End {
     }
 
     /// Does what can be done, and says whether there was anything.
-    pub fn advance(self: &Arc<Self>, endpoint: &Endpoint, effort: Effort<'_>) -> bool {
+    pub(super) fn advance(self: &Arc<Self>, endpoint: &Endpoint, effort: Effort<'_>) -> bool {
         // Before the tallies, to which the other end adds nothing after it has ended.
         let ended = self.ended.get();
         let effort = if ended.is_some() { Effort::Everything } else { effort };

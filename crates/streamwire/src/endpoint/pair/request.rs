@@ -21,6 +21,7 @@ use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::failure::Failure;
 use crate::group::{Group, Numbering};
+use crate::trace::recorder::Span;
 
 /// What a request is made with, beside its buffer.
 pub(crate) struct Terms {
@@ -52,6 +53,7 @@ pub(super) struct Round {
     pub capture: Option<u64>,
     /// Since when a task has waited for it.
     pub awaited: Option<Instant>,
+    pub span: Option<Span>,
 }
 
 pub(super) struct Calls {
@@ -60,7 +62,8 @@ pub(super) struct Calls {
     pub done: Vec<bool>,
     pub left: usize,
     pub has_handle: bool,
-    pub was_started: bool,
+    /// How many it has started.
+    pub rounds: u64,
     pub was_captured: bool,
 }
 
@@ -87,7 +90,7 @@ pub(crate) struct Request {
     pub(super) turns: Extent,
     /// `None` for the null peer.
     pub(super) hold: Option<Hold>,
-    pub(super) calls: Mutex<Calls>,
+    pub(super) calls: Arc<Mutex<Calls>>,
 }
 
 impl Request {
@@ -125,7 +128,7 @@ impl Request {
             done: vec![false; count],
             left: count,
             has_handle: false,
-            was_started: false,
+            rounds: 0,
             was_captured: false,
         };
         let request = Arc::new_cyclic(|this| Self {
@@ -142,10 +145,11 @@ impl Request {
                 footprint: (0..1).into(),
             },
             hold: end.as_ref().map(|end| Hold::new(endpoint, end, Holder::Program)),
-            calls: Mutex::new(calls),
+            calls: Arc::new(Mutex::new(calls)),
         });
         if let Some(end) = end {
             end.request.get_or_init(|| Arc::downgrade(&request));
+            end.calls.get_or_init(|| Arc::downgrade(&request.calls));
             end.enlist(endpoint);
         }
         Ok(request)
@@ -334,7 +338,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        let was_started = self.calls.get_mut().was_started;
+        let was_started = self.calls.lock().rounds > 0;
         self.end().filter(|_| !was_started).inspect(|end| end.withdraw(&self.endpoint));
         self.abandon();
     }

@@ -1,5 +1,6 @@
 //! How a thread or a task waits for persistent requests, or asks whether it would have to.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -16,6 +17,7 @@ use super::request::Request;
 use crate::buffer::uses::Dependencies;
 use crate::endpoint::handle::GRACE;
 use crate::endpoint::progress::GPU_CHECK;
+use crate::endpoint::vigil::{Subject, Vigil};
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::Numbering;
@@ -28,15 +30,18 @@ const SHORT: u64 = 32 << 10;
 
 const SECOND_THOUGHTS: Duration = Duration::from_millis(500);
 
-/// Advances some ends until `is_over`.
+/// Advances some ends until `is_over`. `about` is what a report is to show of that.
 fn tend_until<'a>(
     endpoint: &Endpoint,
     ends: impl Iterator<Item = &'a Arc<End>> + Clone,
+    about: impl Fn() -> Vec<Subject>,
     mut is_over: impl FnMut() -> bool,
 ) {
     let bell = &endpoint.shared.control().callers;
     let (mut idle, mut armed) = (Idle::default(), None);
+    let mut vigil = Vigil::new(endpoint, about);
     while !is_over() {
+        vigil.count_pass();
         if ends.clone().fold(endpoint.poll_network(), |changed, end| end.tend(endpoint) | changed) {
             idle.reset();
             continue;
@@ -45,6 +50,7 @@ fn tend_until<'a>(
         // Once armed, it looks once more before it sleeps.
         match armed.take() {
             Some(rings) => {
+                vigil.note();
                 endpoint.leave_network_alone();
                 idle::sleep(bell, rings, nap);
             }
@@ -57,7 +63,7 @@ fn tend_until<'a>(
 pub(super) fn see_through(endpoint: &Endpoint, acts: &[(Arc<End>, Act)], aside: Option<&Point>) {
     let ends = || acts.iter().map(|(end, _)| end);
     for (end, act) in acts {
-        tend_until(endpoint, ends(), || {
+        tend_until(endpoint, ends(), Vec::new, || {
             let passes = end.would_pass(act);
             if let Some(error) = end.ended.get().filter(|_| *act == Act::Prepare && !end.would_pass(act)) {
                 end.fail(endpoint, error.clone(), None);
@@ -163,7 +169,13 @@ impl Request {
             end.trouble.lock().failed.as_ref().is_some_and(|failed| failed.at.elapsed() > GRACE)
         };
         let mut checked = None::<Instant>;
-        tend_until(endpoint, ends(), || {
+        let about = || {
+            ends()
+                .filter(|end| end.has_flights())
+                .map(|end| Subject::Pair(Arc::clone(end), end.cut.all()))
+                .collect()
+        };
+        tend_until(endpoint, ends(), about, || {
             if points.iter().all(Point::is_reached) {
                 return true;
             }
@@ -202,8 +214,13 @@ impl Request {
     pub fn block(call: &Call<'_>, requests: &[&Self], verb: &Verb<'_>) -> Result<()> {
         let Some(endpoint) = requests.first().map(|request| &*request.endpoint) else { return Ok(()) };
         Self::begin(call, requests, verb)?;
-        let mut waiting: SmallVec<[&Self; 8]> = requests.into();
-        tend_until(endpoint, requests.iter().filter_map(|request| request.end()), || {
+        let waiting = RefCell::new(SmallVec::<[&Self; 8]>::from(requests));
+        let about = || {
+            let subject = |end: &Arc<End>| Subject::Pair(Arc::clone(end), end.awaited_by(&verb.act()));
+            waiting.borrow().iter().filter_map(|request| request.end()).map(subject).collect()
+        };
+        tend_until(endpoint, requests.iter().filter_map(|request| request.end()), about, || {
+            let mut waiting = waiting.borrow_mut();
             waiting.retain(|request| request.due(verb) == Due::No);
             if !waiting.is_empty() && interrupt::is_late(call.deadline) {
                 waiting.iter().filter_map(|request| request.end()).for_each(|end| end.time_out(endpoint));
@@ -272,7 +289,10 @@ impl Request {
             let misfit =
                 || end.misfit.lock().filter(|(_, since)| since.elapsed() > SECOND_THOUGHTS || is_late());
             let is_over = || is_met() || end.has_failed() || end.ended.get().is_some() || misfit().is_some();
-            tend_until(&request.endpoint, [end].into_iter(), || !call.blocking || is_over() || is_late());
+            let about = || vec![Subject::Pair(Arc::clone(end), 0..0)];
+            tend_until(&request.endpoint, [end].into_iter(), about, || {
+                !call.blocking || is_over() || is_late()
+            });
             end.outcome()?;
             let error = match (end.ended.get(), misfit()) {
                 _ if is_met() => continue,

@@ -4,6 +4,7 @@
 use smallvec::SmallVec;
 
 use crate::link::frame::{Frame, HEADER};
+use crate::status::JobId;
 
 /// The most frames in a packet. Their header then fits the smallest segment of any of UCX's transports.
 pub(super) const FRAMES: usize = 8;
@@ -22,6 +23,11 @@ impl JobKey {
     /// Lets ranks see that they have the same key, and tells nothing of it.
     pub fn fingerprint(&self) -> u32 {
         self.token(u32::MAX, u32::MAX).0 as u32
+    }
+
+    /// The job's public name, which tells nothing of the key either.
+    pub fn id(&self) -> JobId {
+        JobId(self.token(u32::MAX, 0).0 as u32)
     }
 
     /// What proves a packet to be from `source`, to `destination`, in this job.

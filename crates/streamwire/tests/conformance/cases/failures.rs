@@ -28,6 +28,10 @@ pub fn cases() -> Vec<Case> {
         case!(a_death_ends_every_wait).ending(Ending::Death),
         case!(a_death_leaves_other_peers_alone).ranks(3).ending(Ending::Death).needs(cheap),
         case!(what_was_sent_outlives_a_close).data_path(),
+        case!(what_was_sent_outlives_an_exit)
+            .data_path()
+            .ending(Ending::Exit)
+            .needs(|setup| !setup.threads()),
         case!(close_raises_an_unseen_failure),
         case!(an_unseen_failure_fails_the_process)
             .cpu()
@@ -271,6 +275,28 @@ fn fail_unseen(rank: &Rank) -> Outcome {
     if rank.leads() {
         rank.at(rank.usual_end()).within(BRIEF).recv(&buffer, 1, 5)?;
         thread::sleep(2 * BRIEF);
+    }
+    Ok(())
+}
+
+fn what_was_sent_outlives_an_exit(rank: &Rank) -> Outcome {
+    // The longest is more than the kernel's socket buffers hold.
+    let lengths: &[_] = if rank.setup.goes_direct() { &[INLINE, EAGER] } else { &[INLINE, EAGER, 24 << 20] };
+    let messages =
+        || (0..).zip(rank.main_ends().into_iter().flat_map(|end| lengths.iter().map(move |&len| (end, len))));
+    if rank.leads() {
+        let buffers = messages().map(|(tag, (end, len))| rank.filled(end.kind, len, tag));
+        for (buffer, (tag, (end, _))) in buffers.collect::<Outcome<Vec<_>>>()?.iter().zip(messages()) {
+            rank.at(end).send(buffer, 1, tag)?.finish()?;
+        }
+        rank.exit();
+    }
+    assert_fails(rank.recv(&mut [0u8], 0, 99), &[PeerLost], "rank 0");
+    for (tag, (end, len)) in messages() {
+        rank.trying((end, len));
+        let buffer = rank.blank(end.kind, len)?;
+        rank.at(end).recv(&buffer, 0, tag)?.finish()?;
+        assert_holds(&buffer, tag)?;
     }
     Ok(())
 }

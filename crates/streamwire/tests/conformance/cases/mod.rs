@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod buffers;
+mod cancels;
 mod channels;
 mod collectives;
 mod data_path;
@@ -27,8 +28,10 @@ mod recovery;
 mod region_failures;
 mod region_graphs;
 mod regions;
+mod reports;
 mod requests;
 mod resources;
+mod traces;
 
 use crate::kit::Case;
 
@@ -63,6 +66,9 @@ pub fn all() -> Vec<Case> {
         pair_matching::cases,
         region_failures::cases,
         network::cases,
+        cancels::cases,
+        reports::cases,
+        traces::cases,
     ];
     topics.into_iter().flat_map(|cases| cases()).collect()
 }

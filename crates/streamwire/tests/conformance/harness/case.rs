@@ -29,6 +29,8 @@ pub enum Ending {
     Clean,
     /// Rank 0 dies.
     Death,
+    /// Rank 0 exits with status 0, and does not close its communicator.
+    Exit,
     /// No rank closes its communicator, and rank 0 must exit with a failure.
     Unreported,
 }

@@ -15,7 +15,7 @@ use super::case::{Case, Ending, Failure, Outcome};
 use super::setup::{Launch, SETUPS, Setup};
 use super::side::Side;
 use crate::cases;
-use crate::kit::{Died, Rank};
+use crate::kit::{Died, Exited, Rank};
 
 pub const SETUP: &str = "STREAMWIRE_TEST_SETUP";
 pub const CASES: &str = "STREAMWIRE_TEST_CASES";
@@ -130,6 +130,11 @@ impl Worker {
                     unsafe { libc::raise(libc::SIGKILL) };
                 }
                 resume_unwind(panic)
+            }
+            Err(panic) if panic.is::<Exited>() => {
+                report(PASSED)?;
+                rank.side.announce_death();
+                std::process::exit(0)
             }
             failed => {
                 let cause = failed.map_or_else(describe, |outcome| outcome.unwrap_err().0);

@@ -21,7 +21,7 @@ pub use self::ends::{End, Kind, Order};
 pub use self::gate::Gate;
 pub use self::gpu::{Gpu, Kernels};
 pub use self::pairs::outliving_a_death;
-pub use self::rank::{Died, Rank};
+pub use self::rank::{Died, Exited, Rank};
 pub use self::repeated::Repeated;
 pub use self::spread::{Laid, Spread, indices, offset_of};
 pub(crate) use crate::harness::case::case;

@@ -14,6 +14,9 @@ use crate::harness::side::Side;
 /// What a rank unwinds with in order to die.
 pub struct Died;
 
+/// What it unwinds with in order to exit.
+pub struct Exited;
+
 /// It dereferences to its communicator.
 pub struct Rank<'a> {
     pub comm: &'a Comm,
@@ -70,6 +73,11 @@ impl<'a> Rank<'a> {
     /// Has a process killed, and a thread drop its communicator in a panic.
     pub fn die(&self) -> ! {
         resume_unwind(Box::new(Died))
+    }
+
+    /// Has a process exit with its communicator open.
+    pub fn exit(&self) -> ! {
+        resume_unwind(Box::new(Exited))
     }
 
     pub fn free_raw_memory(&self) -> Outcome {
