@@ -15,6 +15,8 @@ pub(crate) struct Failure {
     seen: AtomicU64,
     /// It happened in a graph that may be on any stream, so it is ahead of whatever is queued next.
     anywhere: AtomicBool,
+    /// The program has aborted its rank, and so is not failed at its exit for this.
+    pardoned: AtomicBool,
 }
 
 /// Counts reports. A failure spoils what was queued behind it before its report, however late that is found out.
@@ -34,7 +36,8 @@ static ORPHANS: Mutex<(u32, Vec<Arc<Failure>>)> = Mutex::new((0, Vec::new()));
 
 impl Failure {
     pub fn new(error: Error) -> Arc<Self> {
-        Arc::new(Self { error, seen: AtomicU64::new(0), anywhere: AtomicBool::new(false) })
+        let (seen, anywhere, pardoned) = Default::default();
+        Arc::new(Self { error, seen, anywhere, pardoned })
     }
 
     pub fn error(&self) -> &Error {
@@ -47,6 +50,14 @@ impl Failure {
 
     pub fn is_anywhere(&self) -> bool {
         self.anywhere.load(Ordering::Acquire)
+    }
+
+    pub fn pardon(&self) {
+        self.pardoned.store(true, Ordering::Release);
+    }
+
+    fn fails_exit(&self) -> bool {
+        !self.is_seen() && !self.pardoned.load(Ordering::Acquire)
     }
 
     pub fn is_seen(&self) -> bool {
@@ -74,7 +85,7 @@ impl Failure {
         crate::exit::install();
         let (process, orphans) = &mut *ORPHANS.lock();
         *process = std::process::id();
-        orphans.retain(|orphan| !orphan.is_seen() && !Arc::ptr_eq(orphan, self));
+        orphans.retain(|orphan| orphan.fails_exit() && !Arc::ptr_eq(orphan, self));
         orphans.push(Arc::clone(self));
     }
 }
@@ -83,8 +94,6 @@ impl Failure {
 pub(crate) fn unreported() -> Option<Error> {
     let (process, orphans) = &*ORPHANS.try_lock_for(Duration::from_secs(1))?;
     // A forked child inherits the list, but not the blame.
-    orphans
-        .iter()
-        .find(|orphan| !orphan.is_seen() && *process == std::process::id())
-        .map(|orphan| orphan.error.clone())
+    let unseen = orphans.iter().find(|orphan| orphan.fails_exit() && *process == std::process::id());
+    unseen.map(|orphan| orphan.error.clone())
 }

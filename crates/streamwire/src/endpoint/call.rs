@@ -305,9 +305,14 @@ impl Endpoint {
         let call = Call { name: "send", stream: None, blocking: true, deadline, context: key.context };
         let what = call.operation(&None, true, Some(rank), Some(key.tag));
         // The caller is returning an error already. A peer that cannot be told finds out when this rank closes.
-        if let Ok(Some(peer)) = self.connect(rank, deadline.filter(|&deadline| deadline > Instant::now())) {
-            let _ = self
-                .persist(what, deadline, false, &mut None, |state| state.try_send_failure(self, peer, key));
-        }
+        let _ = self.connect(rank, deadline);
+        let _ = self.persist(what, deadline, false, &mut None, |state| match self.peer(rank) {
+            Some(peer) => state.try_send_failure(self, peer, key),
+            None => {
+                let channel = state.channel(rank);
+                channel.untold.extend((!channel.fate.is_gone()).then_some(key));
+                Ok(())
+            }
+        });
     }
 }

@@ -153,7 +153,10 @@ impl Endpoint {
     pub fn desert(&self) {
         self.abort(&Error::new(ErrorKind::Closed, "this rank has left the job after a failure"));
         self.state.lock().closing = true;
-        self.leave(false, Some(Instant::now())).iter().for_each(|failure| _ = failure.report());
+        // Another thread may be about to synchronise with what has failed, so none of it counts as reported.
+        let failures = self.leave(false, Some(Instant::now()));
+        failures.iter().for_each(|failure| failure.pardon());
+        self.state.lock().unreported.extend(failures);
     }
 
     fn leave(&self, in_order: bool, deadline: Option<Instant>) -> Vec<Arc<Failure>> {

@@ -176,6 +176,9 @@ impl Endpoint {
             peer.tell(Frame::Closing {});
         }
         if peer.memory.is_some() { &mut state.connected } else { &mut state.remote }.push(Arc::clone(&peer));
+        for key in std::mem::take(&mut state.channel(rank).untold) {
+            let _ = state.try_send_failure(self, &peer, key);
+        }
         known.peer.get_or_init(|| peer);
         self.shared.control().ring(None);
     }

@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use streamwire_proto::key::Key;
 use streamwire_proto::ring::Producer;
 use streamwire_proto::slot::UP;
 use streamwire_proto::unexpected::Unexpected;
@@ -48,6 +49,8 @@ pub(super) struct Channel {
     pub gone_at: Option<Instant>,
     /// Some operation has failed for its death.
     pub mourned: bool,
+    /// Messages that have failed before it was connected, of which it is told first.
+    pub untold: Vec<Key>,
     lingering: VecDeque<Lingering>,
 
     /// Knows why it is gone.
@@ -132,6 +135,7 @@ impl State {
             fate_handled: Fate::Alive,
             gone_at: None,
             mourned: false,
+            untold: Vec::new(),
             lingering: VecDeque::new(),
             cell,
             ledger: Ledger::default(),

@@ -116,6 +116,8 @@ impl Endpoint {
         self.regions.copier.stop();
         self.regions.fuses().iter().for_each(|fuse| fuse.shut());
         for exposure in self.regions.exposures() {
+            // After an abort it is still open. One that nothing is attached to gives its memory back.
+            exposure.start_closing(self);
             exposure.tend(self, &[]);
             exposure.watches().iter().for_each(|watch| watch.disarm());
             std::mem::forget(exposure.books.lock().held.take());

@@ -24,6 +24,10 @@ pub fn cases() -> Vec<Case> {
             .cpu()
             .configure(|config| config.peer_timeout = None)
             .needs(|setup| !setup.is_local() && !setup.threads()),
+        case!(a_barrier_times_out_while_a_stranger_is_stopped)
+            .cpu()
+            .configure(|config| config.peer_timeout = None)
+            .needs(|setup| !setup.threads()),
         case!(an_exchange_may_send_more_than_staging_limit)
             .cpu()
             .configure(|config| config.staging_limit = LONG as u64)
@@ -61,13 +65,18 @@ impl Stopped {
     fn first_rank(rank: &Rank) -> Outcome<Self> {
         let mut pid = [std::process::id() as i32];
         rank.broadcast(&mut pid, 0)?;
+        Self::at(rank, pid[0])
+    }
+
+    /// The same, with no call to the library.
+    fn at(rank: &Rank, pid: i32) -> Outcome<Self> {
         rank.side.meet()?;
         // SAFETY: it has no preconditions.
         rank.leads().then(|| unsafe { libc::raise(libc::SIGSTOP) });
         let is_stopped =
-            || fs::read_to_string(format!("/proc/{}/stat", pid[0])).is_ok_and(|stat| stat.contains(") T "));
+            || fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "));
         assert!(rank.leads() || eventually(is_stopped));
-        Ok(Self(pid[0]))
+        Ok(Self(pid))
     }
 }
 
@@ -104,6 +113,21 @@ fn timeouts_hold_while_a_peer_is_stopped(rank: &Rank) -> Outcome {
         assert_fails(request.start().and_then(|()| request.wait()), &[ErrorKind::Timeout], "persistent send");
         assert_fails(hasty.close(), &[ErrorKind::Timeout], "clos");
     }
+    Ok(())
+}
+
+/// The ranks have never talked, so word of the failure has to wait for their connection.
+fn a_barrier_times_out_while_a_stranger_is_stopped(rank: &Rank) -> Outcome {
+    let folder = streamwire::launch::Member::from_env()?.ok_or("a launcher")?.directory().to_owned();
+    rank.leads().then(|| fs::write(folder.join("pid"), std::process::id().to_string())).transpose()?;
+    rank.side.meet()?;
+    let stopped = Stopped::at(rank, fs::read_to_string(folder.join("pid"))?.parse()?)?;
+    if rank.leads() {
+        assert_fails(rank.barrier(), &[ErrorKind::Aborted], "rank 1 gave");
+    } else {
+        assert_fails(rank.with_timeout(BRIEF).barrier(), &[ErrorKind::Timeout], "rank 0");
+    }
+    drop(stopped);
     Ok(())
 }
 

@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_failed_scope_withdraws_its_receives).cpu(),
         case!(a_scope_may_run_for_ever).cpu().needs(|setup| setup.name == "cpu-threads"),
         case!(a_lone_rank_closes_with_a_wildcard_queued).cpu().needs(|setup| setup.threads()),
+        case!(an_abort_leaves_its_failures_to_be_found).cpu().needs(|setup| setup.name == "cpu-threads"),
         case!(a_message_survives_a_close_during_the_first_connection).cpu().needs(|setup| setup.threads()),
     ]
 }
@@ -108,6 +109,21 @@ fn a_lone_rank_closes_with_a_wildcard_queued(_: &Rank) -> Outcome {
         comm.on(&CpuStream::new()?).recv(&Buffer::from(vec![0u8]), ANY, 0).map(drop)
     };
     assert_fails(streamwire::threads(1, &without_gpu(), queue), &[ErrorKind::PeerLost], "closed");
+    Ok(())
+}
+
+/// Whoever aborts is told of no failure, so a thread that goes on must not take its buffer for received.
+fn an_abort_leaves_its_failures_to_be_found(_: &Rank) -> Outcome {
+    for looks_at_stream in [true, false] {
+        streamwire::threads(1, &without_gpu(), |comm| {
+            let stream = CpuStream::new()?;
+            comm.on(&stream).recv(&Buffer::from(vec![0u8]), 0, 0)?;
+            comm.clone().abort();
+            let outcome = if looks_at_stream { stream.synchronize() } else { comm.check() };
+            assert_fails(outcome, &[ErrorKind::Closed], "has left the job");
+            Ok::<_, Error>(())
+        })?;
+    }
     Ok(())
 }
 
