@@ -301,6 +301,22 @@ typedef struct {
   sw_path_t receive_first;
 } sw_route_t;
 
+// The transfers that a rank has made with one peer by one path.
+typedef struct {
+  // The peer's rank in the job.
+  int peer;
+  // The way that they took.
+  sw_path_t path;
+  // Messages, rounds and puts.
+  uint64_t sent;
+  // Their bytes.
+  uint64_t sent_bytes;
+  // Messages, rounds and gets.
+  uint64_t received;
+  // Their bytes.
+  uint64_t received_bytes;
+} sw_counter_t;
+
 // Success.
 #define SW_OK 0
 
@@ -507,6 +523,12 @@ sw_result_t sw_check(const sw_comm_t *comm);
 // is queued goes on, and the other ranks are not told.
 sw_result_t sw_close(sw_comm_t *comm);
 
+// Leaves the job as a rank that has failed. Any thread may call it: the calls that others are in, and what is queued on
+// streams, fail with SW_ERROR_CLOSED, and peers get SW_ERROR_PEER_LOST. The handle stays, to be released.
+//
+// For a derived communicator it only makes later calls fail.
+sw_result_t sw_abort(const sw_comm_t *comm);
+
 // Gives up a handle, which may be NULL. The job's communicator closes once its handles, those of derived
 // communicators and all persistent requests, regions, attachments and halo plans are gone.
 sw_result_t sw_release(sw_comm_t *comm);
@@ -618,6 +640,11 @@ sw_result_t sw_irecv(const sw_comm_t *comm,
 
 // Gives a transfer `seconds` from now, in place of its call's timeout.
 sw_result_t sw_request_set_timeout(sw_request_t *request, double seconds);
+
+// Takes a transfer back if it is not matched yet, and sets `cancelled` to whether it has. Then no data moves, the other
+// ranks see nothing of it, and the request is freed and set to NULL. Otherwise it has to be waited for as usual. A send
+// that is complete without its receiver, as one to another host always is, cannot be taken back.
+sw_result_t sw_cancel(sw_request_t **request, int *cancelled);
 
 // Frees a request without blocking. A stream is made to wait for its transfer. A thread's receive that has no message
 // yet is withdrawn, and its other transfers finish in the background, for which their buffers must stay valid.
@@ -1067,6 +1094,14 @@ sw_result_t sw_path(const sw_comm_t *comm,
                     sw_memory_kind_t to,
                     size_t nbytes,
                     sw_route_t *route);
+
+// Asks every rank of the job what it waits for and what it holds unmatched, as `streamwire status` does. Their programs
+// take no part. `report` is JSON unless `json` is 0, and lasts until this thread's next sw_report.
+sw_result_t sw_report(const sw_comm_t *comm, int json, const char **report);
+
+// Tells of this rank's transfers so far, on all its communicators. It sets `count` to the number of counters, and fills
+// in the first `capacity` of them. Puts from inside kernels and the replays of graphs are left out.
+sw_result_t sw_counters(const sw_comm_t *comm, sw_counter_t *counters, size_t capacity, size_t *count);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -95,6 +95,8 @@ pub(crate) struct Gpu {
     pub has_far_peers: bool,
     /// Streams tell when they come to the library's work, also if that does not wait.
     pub is_traced: bool,
+    /// A call that launches a kernel returns only when all ahead of that in its stream is done.
+    pub blocks_in_launches: bool,
     /// The most blocks that one launch may park.
     pub parked_blocks: u32,
     /// The one lane that may park more than a block or two.
@@ -126,6 +128,7 @@ impl Gpu {
         let mut gpu = Self {
             device,
             is_traced: config.is_traced(),
+            blocks_in_launches: std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"),
             waits: Waits::choose(own, all),
             mappings,
             mirrors: None,

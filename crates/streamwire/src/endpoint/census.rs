@@ -183,6 +183,7 @@ impl Census {
             rank: endpoint.rank,
             process: std::process::id(),
             host: Some(host_name(&endpoint.config)),
+            launch_blocking: endpoint.gpu.as_ref().is_some_and(|gpu| gpu.blocks_in_launches),
             counters: counters.map(Into::into).collect(),
             ..Account::default()
         };

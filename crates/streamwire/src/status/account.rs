@@ -21,6 +21,8 @@ pub(crate) struct Account {
     /// Why it has not answered, in words that follow "rank N". The rest is then empty.
     pub silence: Option<String>,
     pub host: Option<String>,
+    /// It uses a GPU under `CUDA_LAUNCH_BLOCKING=1`.
+    pub launch_blocking: bool,
     /// Those that block come first, the oldest ahead.
     pub waits: Vec<Counted<Wait>>,
     /// Messages that have come and that no receive has taken, oldest first.

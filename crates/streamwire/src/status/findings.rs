@@ -17,6 +17,13 @@ pub(super) fn of(ranks: &[Account]) -> Vec<String> {
     findings.extend(limited(cycles.iter().map(|cycle| describe_cycle(cycle)), "wait cycles"));
     findings.extend(is_open_ended.then(|| "every rank waits".into()));
     findings.extend(limited(culprits(ranks), "ranks that hold others up"));
+    let mut blocking = ranks.iter().filter(|rank| rank.launch_blocking && waits_for_others(rank)).peekable();
+    if blocking.peek().is_some() {
+        let ranks = listing("rank", blocking.map(|rank| rank.rank as usize));
+        findings.push(format!(
+            "CUDA_LAUNCH_BLOCKING=1 is set for {ranks}: a launch behind a wait blocks its thread too"
+        ));
+    }
     findings
 }
 
