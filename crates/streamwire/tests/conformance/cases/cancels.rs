@@ -2,17 +2,20 @@
 
 use ErrorKind::Cancelled;
 
+use crate::harness::setup::Setup;
 use crate::kit::*;
 
 pub fn cases() -> Vec<Case> {
+    // Under no-sm a send within one GPU is staged, and so is complete without its receiver.
+    let sends_wait = |setup: &Setup| setup.goes_direct() && !setup.no_sm();
     vec![
         case!(a_cancelled_receive_leaves_the_message_to_the_next).data_path(),
-        case!(a_cancelled_send_is_never_received).needs(|setup| setup.goes_direct()),
+        case!(a_cancelled_send_is_never_received).needs(sends_wait),
         case!(a_matched_request_goes_on).data_path(),
-        case!(of_a_cancel_and_a_match_exactly_one_wins).needs(|setup| setup.goes_direct()),
+        case!(of_a_cancel_and_a_match_exactly_one_wins).needs(sends_wait),
         case!(cancelled_sends_give_their_room_back)
             .configure(|config| config.unreceived_limit = 4)
-            .needs(|setup| setup.goes_direct()),
+            .needs(sends_wait),
         case!(another_thread_can_abort_every_wait),
     ]
 }

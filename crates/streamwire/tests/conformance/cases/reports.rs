@@ -88,6 +88,8 @@ fn streams_that_wait_for_each_other_are_a_cycle(rank: &Rank) -> Outcome {
 fn a_stream_that_is_busy_is_named(rank: &Rank) -> Outcome {
     let end = rank.usual_end();
     let (buffer, gate) = (rank.filled(end.kind, LONG, 1)?, Gate::new(rank)?);
+    // A first call may free what earlier cases have left, which would wait for the gate.
+    rank.transfer(end, &buffer, 0, true)?;
     rank.side.meet()?;
     if !rank.leads() {
         return Ok(rank.at(end).recv(&buffer, 0, 0)?.finish().map(drop)?);
@@ -187,6 +189,7 @@ fn graphs_that_are_parked_are_found(rank: &Rank) -> Outcome {
         graphs.iter().zip([json!({"kind": "persistent", "tag": 6}), json!({"kind": "signal", "signal": 2})])
     {
         rank.trying(&wait);
+        assert!(eventually(|| rank.report().is_ok_and(|report| report.findings().is_empty())));
         rank.side.meet()?;
         if rank.leads() {
             let report = finds(rank, "rank 1 waits for rank 0");
