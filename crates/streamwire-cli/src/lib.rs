@@ -6,6 +6,7 @@ mod output;
 mod place;
 mod run;
 mod topo;
+mod trace;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -36,6 +37,8 @@ enum Command {
     Topo(topo::Topo),
     /// Place the stages of a computation on the machine (experimental)
     Place(place::Place),
+    /// Merge the records that ranks have written under STREAMWIRE_TRACE into one timeline
+    Trace(trace::Trace),
 }
 
 /// How to start this command again, and the arguments that it has now.
@@ -60,6 +63,7 @@ pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Info(info) => info.execute().map(|()| 0),
         Command::Topo(topo) => topo.execute().map(|()| 0),
         Command::Place(place) => place.execute().map(|()| 0),
+        Command::Trace(trace) => trace.execute().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "streamwire: {error}");

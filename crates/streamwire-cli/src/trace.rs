@@ -1,0 +1,30 @@
+//! `streamwire trace`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::{Result, output};
+
+#[derive(Args)]
+pub struct Trace {
+    /// The folder that STREAMWIRE_TRACE named while the job ran
+    folder: PathBuf,
+    /// The timeline to write, for ui.perfetto.dev
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+impl Trace {
+    pub fn execute(self) -> Result<()> {
+        let summary = streamwire::trace::merge(&self.folder, &self.output)?;
+        for warning in &summary.warnings {
+            let _ = writeln!(io::stderr(), "streamwire: {warning}");
+        }
+        output::write(&format!(
+            "ranks: {}, transfers: {}, unfinished: {}\n",
+            summary.ranks, summary.transfers, summary.unfinished
+        ))
+    }
+}
