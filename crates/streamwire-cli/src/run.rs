@@ -32,6 +32,9 @@ pub struct Run {
     /// Let the other ranks run on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Write a timeline of all ranks' transfers, for ui.perfetto.dev, however the job ends
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Leave the ranks free to use all cores, memories and NICs, instead of those nearest to their GPUs
     #[arg(long)]
     no_bind: bool,
@@ -61,6 +64,9 @@ impl Run {
             .forward_signals(true);
         if let (Some(nodes), Some(node), Some(rendezvous)) = (self.nodes, self.node_rank, self.rendezvous) {
             job = job.nodes(nodes, node, rendezvous);
+        }
+        if let Some(file) = self.trace {
+            job = job.trace(file);
         }
         if !self.no_bind {
             match Topology::live().and_then(|machine| job.clone().bind(&machine)) {

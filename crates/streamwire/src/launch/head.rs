@@ -34,7 +34,12 @@ pub(super) enum Report {
     Exited(usize, i32),
     /// The node is stopping its ranks for a reason of its own.
     Stopping(String),
-    /// The node's processes are all gone.
+    /// The next piece of one of the node's files of records.
+    Records {
+        file: usize,
+        text: String,
+    },
+    /// The node's processes are all gone, and it has no more to tell.
     Done,
 }
 
@@ -48,6 +53,14 @@ pub(super) enum Order {
     Verdict(usize, i32),
     /// A node has stopped, or is lost.
     Dropout(usize, String),
+    /// Has node 0 keep what a node has reported.
+    Records {
+        node: usize,
+        file: usize,
+        text: String,
+    },
+    /// Answers [`Report::Done`].
+    Noted,
     /// Every node is done.
     End,
 }
@@ -110,7 +123,13 @@ impl Head {
                 self.troubled = true;
                 self.tell_all(Order::Dropout(node, format!("node {node} has stopped: {why}")));
             }
-            Report::Done => self.finish(node),
+            Report::Records { file, text } => {
+                self.orders.push((vec![0], Order::Records { node, file, text }))
+            }
+            Report::Done => {
+                self.orders.push((vec![node], Order::Noted));
+                self.finish(node);
+            }
         }
     }
 

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mps::Mps;
 use super::processes::{self, Scope};
+use super::recording::Recording;
 use super::roster::Roster;
 use super::signals::{self, Blocked, Forwarding};
 use super::stop::{DRAIN_LIMIT, wait_until};
@@ -76,6 +77,7 @@ impl Report {
 pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
     let (socket, keeper_socket) = UnixStream::pair()?;
     let _forwarding = job.forward_signals.then(|| Forwarding::start(socket.as_fd())).transpose()?;
+    let node = roster.node;
     let keeper = fork(job, roster, keeper_socket)?;
 
     let mut directory = None;
@@ -95,10 +97,16 @@ pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
             }
             Some(Report::Error { kind, message }) => break Err(io::Error::new(KINDS[kind], message)),
             None => {
+                let mut lines = vec!["the job's keeper process died, so the job was killed".to_owned()];
                 if let Some(directory) = &directory {
-                    clean_up_after(keeper, job, directory);
+                    kill_orphans(keeper, job, directory);
+                    let finish =
+                        |recording: Recording| recording.finish(false, |line| lines.push(line.into()));
+                    let traced = Recording::of(job, node, false, directory).map(finish);
+                    lines.extend(traced.and_then(Result::err).map(|error| error.to_string()));
+                    let _ = fs::remove_dir_all(directory);
                 }
-                break Err(io::Error::other("the job's keeper process died, so the job was killed"));
+                break Err(io::Error::other(lines.join("; ")));
             }
         }
     };
@@ -177,8 +185,8 @@ fn detach(kept: &[RawFd]) -> io::Result<()> {
     }
 }
 
-/// Does the cleaning of a keeper that was killed.
-fn clean_up_after(keeper: Pid, job: &Job, directory: &Path) {
+/// Ends the processes of a keeper that was killed.
+fn kill_orphans(keeper: Pid, job: &Job, directory: &Path) {
     let orphans = |scope| processes::orphans(keeper, directory, scope);
     let kill = |scope| {
         wait_until(DRAIN_LIMIT, || {
@@ -195,5 +203,4 @@ fn clean_up_after(keeper: Pid, job: &Job, directory: &Path) {
         let _ = mps.quit();
     }
     kill(Scope::Everything);
-    let _ = fs::remove_dir_all(directory);
 }

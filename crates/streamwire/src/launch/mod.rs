@@ -28,6 +28,7 @@ mod output;
 mod poller;
 mod processes;
 mod ranks;
+mod recording;
 mod rendezvous;
 mod roster;
 mod rounds;
@@ -43,6 +44,7 @@ mod wire;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -52,6 +54,7 @@ pub use member::{Member, Watch};
 use self::roster::{Roster, Spread};
 use self::seating::Seating;
 use crate::bootstrap::launcher::Launcher;
+use crate::trace::destination::Destination;
 
 /// The most ranks that a job can have on one node.
 pub const MAX_RANKS: usize = 1024;
@@ -80,6 +83,7 @@ pub struct Job {
     timeout: Option<Duration>,
     spread: Option<Spread>,
     seating: Option<Seating>,
+    trace: Option<PathBuf>,
 }
 
 impl Job {
@@ -96,6 +100,7 @@ impl Job {
             timeout: None,
             spread: None,
             seating: None,
+            trace: None,
         }
     }
 
@@ -160,6 +165,16 @@ impl Job {
         self
     }
 
+    /// Has the ranks record their transfers, and writes [one timeline](crate::trace::merge) of them to `file`, however
+    /// the job ends.
+    ///
+    /// Node 0's has the ranks of every node. Another node writes one only if node 0 has not taken its records, to
+    /// `file` with the extension `node-I.json`.
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.trace = Some(file.into());
+        self
+    }
+
     /// Runs the job, and returns when its processes and files are gone, on every node.
     ///
     /// The ranks' output goes to this process's descriptors 1 and 2, and rank 0 reads descriptor 0.
@@ -168,11 +183,16 @@ impl Job {
     ///
     /// A rank that fails is part of the [`Outcome`]. An error means that the job itself could not
     /// be run: the number of ranks is out of range, the nodes did not meet, the program or the MPS
-    /// daemon did not start, or the output could not be written.
-    pub fn run(self) -> io::Result<Outcome> {
+    /// daemon did not start, or the output could not be written. So does a trace that cannot be written
+    /// before the ranks start, or after they have all succeeded.
+    pub fn run(mut self) -> io::Result<Outcome> {
         if !(1..=MAX_RANKS).contains(&self.ranks) {
             let message = format!("the number of ranks must be from 1 to {MAX_RANKS}, not {}", self.ranks);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        if let Some(file) = &mut self.trace {
+            Destination::check(file)?;
+            *file = std::path::absolute(&file)?;
         }
         keeper::run(&self, Roster::of(&self)?)
     }

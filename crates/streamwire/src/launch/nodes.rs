@@ -21,6 +21,8 @@ use crate::error::Error;
 const BEATS: u32 = 5;
 /// A keeper is silent while it starts its MPS daemon and its ranks.
 const START_ALLOWANCE: Duration = Duration::from_secs(60);
+/// The most messages that are taken from a link at a time, so that a node's records do not hold up heartbeats.
+const BATCH: usize = 16;
 
 struct Link {
     connection: Connection,
@@ -54,7 +56,8 @@ impl Link {
     ) -> io::Result<()> {
         let is_late = |link: &Self| link.lost_at.is_some_and(|time| time <= now);
         if ready.has(&self.connection) || is_late(self) {
-            while let Some(message) = self.connection.try_recv()? {
+            for _ in 0..BATCH {
+                let Some(message) = self.connection.try_recv()? else { break };
                 self.lost_at = now.checked_add(silence);
                 if !message.is_empty() {
                     hear(serde_json::from_slice(&message)?);
@@ -151,6 +154,11 @@ impl Nodes {
             (None, Some(link)) => link.send(encode(&report).into()),
             (None, None) => {}
         }
+    }
+
+    /// Whether a report would go out without waiting behind others. The poller wakes when that changes.
+    pub(super) fn has_room(&self) -> bool {
+        self.head.is_some() || self.links.get(&0).is_some_and(|link| link.outbox.is_empty())
     }
 
     /// Call it until it gives `None` before each wait.

@@ -12,6 +12,7 @@ use rustix::process::{
 
 use super::mps::Mps;
 use super::output::Output;
+use super::recording::{self, Recording};
 use super::roster::Share;
 use super::{Job, context, signals, wire};
 
@@ -33,10 +34,12 @@ impl Ranks {
         share: &Share,
         directory: &Path,
         mps: Option<&Mps>,
+        recording: Option<&Recording>,
         output: &mut Output,
     ) -> io::Result<()> {
         self.first = share.ranks.start;
         let open_files = raise_open_files(job.ranks)?;
+        recording.map(Recording::prepare).transpose()?;
         for (local_rank, rank) in share.ranks.clone().enumerate() {
             let mut command = Command::new(&job.program);
             command.args(&job.args);
@@ -49,6 +52,7 @@ impl Ranks {
             command.env(wire::RANK, rank.to_string()).env(wire::LOCAL_RANK, local_rank.to_string());
             command.env(wire::SIZE, share.size.to_string()).env(wire::LOCAL_SIZE, job.ranks.to_string());
             command.env(wire::JOB_DIR, directory);
+            command.envs(recording.map(|recording| (recording::VARIABLE, &recording.folder)));
             if let Some(mps) = mps {
                 mps.enrol(&mut command);
             }
@@ -90,6 +94,10 @@ impl Ranks {
         (self.first..)
             .zip(self.pids.iter().copied())
             .filter(|&(rank, _)| self.statuses[rank - self.first].is_none())
+    }
+
+    pub(super) fn any_started(&self) -> bool {
+        !self.pids.is_empty()
     }
 
     pub(super) fn statuses(&self) -> Vec<ExitStatus> {

@@ -19,7 +19,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Its number is the version of what keepers say to each other.
-const PURPOSE: &str = "streamwire run 1";
+const PURPOSE: &str = "streamwire run 2";
 /// A keeper may be busy this long, on a crowded host.
 const MIN_SILENCE: Duration = Duration::from_secs(2);
 
@@ -45,6 +45,8 @@ pub(super) struct Share {
     pub(super) size: usize,
     /// How long a keeper may be silent before it counts as lost.
     pub(super) silence: Duration,
+    /// Whether node 0 writes a timeline.
+    pub(super) is_traced: bool,
 }
 
 pub(super) struct Roster {
@@ -62,9 +64,10 @@ pub(super) struct Roster {
 impl Roster {
     /// Returns when every node has come.
     pub(super) fn of(job: &Job) -> io::Result<Self> {
+        let is_traced = job.trace.is_some();
         let alone = Self {
             node: 0,
-            share: Share { ranks: 0..job.ranks, size: job.ranks, silence: Duration::ZERO },
+            share: Share { ranks: 0..job.ranks, size: job.ranks, silence: Duration::ZERO, is_traced },
             secret: None,
             spans: iter::once(0..job.ranks).collect(),
             connections: Vec::new(),
@@ -149,8 +152,12 @@ impl Spread {
         // Longer than the ranks take to find a peer lost, so that theirs is the first word of it.
         let silence =
             config.peer_timeout.map_or(Duration::MAX, |limit| limit.saturating_mul(2).max(MIN_SILENCE));
-        let share =
-            |node: usize| Share { ranks: spans[node].clone(), size: spans[self.nodes - 1].end, silence };
+        let share = |node: usize| Share {
+            ranks: spans[node].clone(),
+            size: spans[self.nodes - 1].end,
+            silence,
+            is_traced: job.trace.is_some(),
+        };
         (1..).zip(&mut connections).for_each(|(node, connection)| connection.queue(&answer(share(node))));
         // The keeper finds out about a node that has gone.
         connections.iter_mut().for_each(|connection| _ = connection.flush());

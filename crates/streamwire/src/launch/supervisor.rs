@@ -21,6 +21,7 @@ use super::output::Output;
 use super::poller::{Poller, Ready};
 use super::processes::{self, Scope};
 use super::ranks::{self, Ranks};
+use super::recording::Recording;
 use super::rendezvous::Rendezvous;
 use super::roster::Roster;
 use super::stop::{Stop, wait_until};
@@ -56,6 +57,7 @@ pub(super) struct Supervisor<'a> {
     rendezvous: Rendezvous,
     mps: Option<Mps<'a>>,
     meets_mps: bool,
+    recording: Option<Recording>,
     node: usize,
     nodes: Nodes,
     next_exit_scan: Instant,
@@ -63,6 +65,8 @@ pub(super) struct Supervisor<'a> {
     stop: Option<Stop>,
     /// Whether every process of the job on this node is gone, the MPS daemon aside.
     over: bool,
+    /// Whether node 0 has been told so.
+    is_done: bool,
     /// Whether this node has stopped for a reason of its own.
     has_quit: bool,
     /// Whether other nodes were still in the job then.
@@ -96,12 +100,14 @@ impl<'a> Supervisor<'a> {
             rendezvous: Rendezvous::bind(directory.path(), share.ranks.clone(), secret)?,
             mps: Mps::of(job, directory.path()),
             meets_mps: job.meets_mps(),
+            recording: Recording::of(job, roster.node, share.is_traced, directory.path()),
             node: roster.node,
             nodes: Nodes::new(roster, now),
             next_exit_scan: now,
             deadline: job.timeout.and_then(|limit| now.checked_add(limit)),
             stop: None,
             over: false,
+            is_done: false,
             has_quit: false,
             left_others: false,
             has_dropout: false,
@@ -116,8 +122,8 @@ impl<'a> Supervisor<'a> {
             this.kill_the_rest();
             return Err(error);
         }
-        if let Err(error) =
-            this.ranks.start(job, &share, directory.path(), this.mps.as_ref(), &mut this.output)
+        let (mps, recording) = (this.mps.as_ref(), this.recording.as_ref());
+        if let Err(error) = this.ranks.start(job, &share, directory.path(), mps, recording, &mut this.output)
         {
             this.abort(error);
         }
@@ -127,6 +133,7 @@ impl<'a> Supervisor<'a> {
         // Clean up before the last output, which may wait on its reader for ever.
         this.quit_mps();
         this.kill_the_rest();
+        this.write_trace();
         if let Err(error) = directory.close() {
             this.output.say(&format!("cannot remove the job directory: {error}"));
         }
@@ -144,9 +151,13 @@ impl<'a> Supervisor<'a> {
 
     fn supervise(&mut self) -> io::Result<()> {
         loop {
+            self.sign_off(Instant::now());
             self.obey(Instant::now());
+            let may_leave = self.has_quit
+                && self.job.keep_going
+                && !self.recording.as_ref().is_some_and(Recording::is_owed);
             // The other nodes' ranks may yet fail, so the job is waited for, unless it goes on without this node.
-            if self.over && (self.nodes.is_finished() || (self.has_quit && self.job.keep_going)) {
+            if self.over && (self.nodes.is_finished() || may_leave) {
                 return Ok(());
             }
             let mut poller = Poller::default();
@@ -173,6 +184,28 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    /// Once this node's processes are gone, sends node 0 their records, and then says that it is done.
+    fn sign_off(&mut self, now: Instant) {
+        while self.over && !self.is_done && self.nodes.has_room() {
+            let piece = self.recording.as_mut().and_then(Recording::next_piece);
+            self.is_done = piece.is_none();
+            self.nodes.report(piece.unwrap_or(Report::Done), now);
+        }
+    }
+
+    /// The job's own failure counts for more than a trace that cannot be written.
+    fn write_trace(&mut self) {
+        let Some(recording) = self.recording.take() else { return };
+        let Err(error) = recording.finish(self.ranks.any_started(), |line| self.output.say(line)) else {
+            return;
+        };
+        if self.error.is_none() && self.own_failure.is_none() && self.exit_code(true) == 0 {
+            self.error = Some(error);
+        } else {
+            self.output.say(&error.to_string());
+        }
+    }
+
     fn obey(&mut self, now: Instant) {
         while let Some(order) = self.nodes.next_order(now) {
             match order {
@@ -192,6 +225,10 @@ impl<'a> Supervisor<'a> {
                     }
                     self.stop_unless_kept_going(&reason);
                 }
+                Order::Records { node, file, text } => {
+                    self.recording.iter_mut().for_each(|recording| recording.add(node, file, &text))
+                }
+                Order::Noted => self.recording.iter_mut().for_each(Recording::note_receipt),
                 Order::Dropout(..) | Order::End => {}
             }
         }
@@ -387,9 +424,6 @@ impl<'a> Supervisor<'a> {
             self.over = processes::descendants(Scope::WithoutMps).is_empty()
                 || self.stop.as_ref().is_some_and(Stop::is_exhausted);
             self.begin_stop("every rank has exited", Signal::TERM);
-            if self.over {
-                self.nodes.report(Report::Done, Instant::now());
-            }
         }
     }
 
@@ -422,15 +456,19 @@ impl<'a> Supervisor<'a> {
         if let Some(error) = self.error {
             return Err(error);
         }
-        let statuses = self.ranks.statuses();
-        let cut_short = !flushed || self.left_others || !statuses.iter().all(ExitStatus::success);
-        let exit_code = match self.first_failure {
+        let (statuses, exit_code) = (self.ranks.statuses(), self.exit_code(flushed));
+        Ok(Outcome { statuses, first_failure: self.first_failure, timed_out: self.timed_out, exit_code })
+    }
+
+    fn exit_code(&self, flushed: bool) -> u8 {
+        let cut_short =
+            !flushed || self.left_others || !self.ranks.statuses().iter().all(ExitStatus::success);
+        match self.first_failure {
             Some((_, status)) => ranks::shell_code(status),
             None if self.timed_out => TIMED_OUT,
             None if self.has_dropout && self.interruption.is_none() => LAUNCHER_FAILED,
             None if cut_short => 128 + self.interruption.unwrap_or(Signal::TERM).as_raw() as u8,
             None => 0,
-        };
-        Ok(Outcome { statuses, first_failure: self.first_failure, timed_out: self.timed_out, exit_code })
+        }
     }
 }
