@@ -72,6 +72,18 @@ impl Scene {
         File::create(self.path().join("go")).unwrap();
     }
 
+    /// What the library has made in `TMPDIR`.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        let is_ours =
+            |path: &PathBuf| path.file_name().unwrap().as_encoded_bytes().starts_with(b"streamwire");
+        entries(self.path().display().to_string()).filter(is_ours).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_no_folder(&self) {
+        assert_eq!(self.folders(), [Path::new(""); 0]);
+    }
+
     /// The checksum of [`JACOBI`] on one rank.
     pub fn checksum(&self) -> Value {
         self.start(&format!("@ {JACOBI} -n 1")).report()["checksum"].clone()
@@ -155,6 +167,11 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 pub fn kill(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Whether it has ended, though perhaps nobody has reaped it.
+pub fn is_gone(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).ok().is_none_or(|stat| stat.contains(") Z "))
 }
 
 fn entries(folder: String) -> impl Iterator<Item = PathBuf> {
