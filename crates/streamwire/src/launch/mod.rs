@@ -39,6 +39,7 @@ mod stop;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod tether;
 mod wire;
 
 use std::ffi::OsString;

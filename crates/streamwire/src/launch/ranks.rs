@@ -14,6 +14,7 @@ use super::mps::Mps;
 use super::output::Output;
 use super::recording::{self, Recording};
 use super::roster::Share;
+use super::tether::Tether;
 use super::{Job, context, signals, wire};
 
 const MAX_CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -24,6 +25,7 @@ pub(super) struct Ranks {
     first: usize,
     pids: Vec<Pid>,
     statuses: Vec<Option<ExitStatus>>,
+    tethers: Vec<Tether>,
 }
 
 impl Ranks {
@@ -66,6 +68,9 @@ impl Ranks {
                 .stderr(stderr);
             // An MPS client must drain before it dies. It learns of the keeper's death by its watch.
             isolate(&mut command, open_files, (!job.mps).then_some(Signal::KILL));
+            if !job.mps {
+                self.tethers.push(Tether::tie(&mut command)?);
+            }
             let child = command.spawn().map_err(|error| {
                 context(error, format_args!("cannot start {:?} as rank {rank}", job.program))
             })?;
@@ -128,10 +133,10 @@ pub(super) fn shell_code(status: ExitStatus) -> u8 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
-/// Makes room for two pipes and a socket for each rank, and gives the limit that was in force.
+/// Makes room for three pipes and a socket for each rank, and gives the limit that was in force.
 fn raise_open_files(ranks: usize) -> io::Result<Rlimit> {
     let limit = getrlimit(Resource::Nofile);
-    let needed = 3 * ranks as u64 + 32;
+    let needed = 4 * ranks as u64 + 32;
     if let Some(maximum) = limit.maximum.filter(|&maximum| maximum < needed) {
         let message =
             format!("{ranks} ranks need {needed} open files, but the limit (ulimit -Hn) is {maximum}");
