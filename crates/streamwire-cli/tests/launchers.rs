@@ -5,7 +5,6 @@ mod support;
 use std::fs::{self, Permissions};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 
 use support::{JACOBI, Port, Running, Scene, eventually, listeners};
 
@@ -38,10 +37,6 @@ fn under_each(test: impl Fn(&Scene, Launcher)) {
 
 fn jacobi(scene: &Scene, variables: String) -> Running {
     scene.start(&format!("{variables} @ {JACOBI}"))
-}
-
-fn meeting_place(scene: &Scene) -> PathBuf {
-    scene.path().join(format!("streamwire.{}", rustix::process::geteuid().as_raw()))
 }
 
 #[test]
@@ -109,7 +104,7 @@ fn ranks_on_one_host_need_no_port_and_no_secret() {
     for launcher in [torchrun, srun] {
         let scene = Scene::new();
         let killed = jacobi(&scene, launcher(0, 2));
-        eventually(|| fs::read_dir(meeting_place(&scene)).ok()?.next()?.ok());
+        let place = eventually(|| scene.folders().into_iter().find(|folder| folder.join("meeting").exists()));
         assert_eq!(listeners(killed.id()), []);
         drop(killed);
         // Its socket is in the way.
@@ -117,10 +112,11 @@ fn ranks_on_one_host_need_no_port_and_no_secret() {
             .map(|rank| jacobi(&scene, launcher(rank, 2)))
             .into_iter()
             .for_each(|rank| _ = rank.ends(0, &[]));
-        assert_eq!(fs::read_dir(meeting_place(&scene)).unwrap().count(), 0);
+        scene.assert_no_folder();
         assert!(!scene.path().join(".streamwire").exists());
 
-        fs::set_permissions(meeting_place(&scene), Permissions::from_mode(0o777)).unwrap();
+        fs::create_dir(&place).unwrap();
+        fs::set_permissions(place, Permissions::from_mode(0o777)).unwrap();
         jacobi(&scene, launcher(1, 2)).ends(1, &["is not a private directory"]);
     }
 }

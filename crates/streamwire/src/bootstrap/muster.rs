@@ -11,6 +11,7 @@ use super::connection::{Connection, wait};
 use super::gate::Gate;
 use super::listing;
 use crate::error::{Error, ErrorKind, Result};
+use crate::interrupt;
 use crate::link::place::host_name;
 
 /// Number 0 times a wait, since only it knows who is missing. The others wait this much longer in case it is stuck.
@@ -26,6 +27,8 @@ pub(crate) struct Muster {
     pub number: usize,
     pub count: usize,
     pub deadline: Option<Instant>,
+    /// Whether a member that dies while others are awaited is awaited again. Otherwise the meeting fails.
+    pub may_restart: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +76,13 @@ impl Muster {
         let _ = connection.send(&encode(&hello), self.limit());
     }
 
+    /// Tells number 0 that this member has given up, and may come again.
+    pub fn withdraw(&self, mut connection: Connection) {
+        connection.queue(&[]);
+        // Number 0 may have hung up first.
+        let _ = connection.flush();
+    }
+
     /// Waits for number 0's next [`answer`], or its refusal.
     pub fn hear<T: DeserializeOwned>(&self, connection: &mut Connection) -> Result<T> {
         let message = connection.recv(self.limit()).map_err(|error| self.lost(0, connection, &error))?;
@@ -114,7 +124,7 @@ impl Muster {
         seats: &mut Seats<T>,
         callers: &mut Vec<Connection>,
     ) -> Result<()> {
-        let mut warned = false;
+        let (mut warned, mut next_roll_call) = (false, Instant::now());
         loop {
             callers.extend(std::iter::from_fn(|| gate.try_accept()));
             for index in (0..callers.len()).rev() {
@@ -128,9 +138,12 @@ impl Muster {
                     Err(_) => drop(callers.swap_remove(index)),
                 }
             }
-            if seats.len() + 1 == self.count {
-                // One that has given up may come again.
-                seats.retain(|_, (seated, _)| seated.try_recv().is_ok());
+            // Not at every arrival, which would cost the square of the members.
+            if seats.len() + 1 == self.count || next_roll_call <= Instant::now() {
+                for number in Vec::from_iter(seats.keys().copied()) {
+                    self.vacate_if_gone(number, seats)?;
+                }
+                next_roll_call = Instant::now() + interrupt::INTERVAL;
             }
             if seats.len() + 1 == self.count {
                 return Ok(());
@@ -152,6 +165,16 @@ impl Muster {
         }
     }
 
+    fn vacate_if_gone<T>(&self, number: usize, seats: &mut Seats<T>) -> Result<()> {
+        let Some((seated, _)) = seats.get_mut(&number) else { return Ok(()) };
+        match seated.try_recv() {
+            Ok(None) => {}
+            Err(error) if !self.may_restart => return Err(self.lost(number, seated, &error)),
+            Ok(Some(_)) | Err(_) => drop(seats.remove(&number)),
+        }
+        Ok(())
+    }
+
     fn admit<T>(&mut self, hello: &Hello<T>, seats: &mut Seats<T>) -> Result<()> {
         let (&mut Self { noun, count, .. }, Hello { number, origin: theirs, .. }) = (&mut *self, hello);
         if hello.count != count || *number >= count {
@@ -160,8 +183,10 @@ impl Muster {
                 hello.count
             )));
         }
-        let holder = seats.get_mut(number).and_then(|(seated, first)| seated.try_recv().ok().map(|_| first));
-        if let Some(first) = holder.map(|first| first.origin.clone()).or((*number == 0).then(origin)) {
+        self.vacate_if_gone(*number, seats)?;
+        if let Some(first) =
+            seats.get(number).map(|(_, first)| first.origin.clone()).or((*number == 0).then(origin))
+        {
             return Err(Error::invalid(format_args!("{first} and {theirs} both claim {noun} {number}")));
         }
         let theirs = hello.patience.and_then(|patience| Instant::now().checked_add(patience));
@@ -195,7 +220,7 @@ fn origin() -> String {
 }
 
 /// Raises the limit on open files, if it is too low for so many connections.
-fn make_room(members: usize) {
+pub(crate) fn make_room(members: usize) {
     let (limit, needed) = (getrlimit(Resource::Nofile), members as u64 + SPARE_FILES);
     if let Some(current) = limit.current.filter(|&current| current < needed) {
         let raised = (current + members as u64).min(limit.maximum.unwrap_or(u64::MAX));

@@ -1,16 +1,14 @@
 //! An allgather through rank 0, for ranks whose launcher gives them only their numbers.
 
-use std::fs::{self, DirBuilder};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{io, iter};
+use std::{fs, io};
 
 use parking_lot::Mutex;
 
-use super::connection::Connection;
+use super::connection::{Connection, wait};
 use super::gate::{self, Gate};
 use super::muster::{Muster, answer, refuse};
 use super::secret::Secret;
@@ -18,6 +16,8 @@ use super::{batches, launcher};
 use crate::comm::assemble::Seat;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::launch::directory;
+use crate::link::place;
+use crate::link::tenancy::Tenancy;
 
 /// How long a rank 0 that cannot listen looks for another rank 0 at its address.
 const RIVAL_LIMIT: Duration = Duration::from_secs(1);
@@ -48,6 +48,7 @@ pub(crate) fn enter(invitation: Invitation, timeout: Duration) -> Result<(Seat, 
         number: rank,
         count: size,
         deadline: Instant::now().checked_add(timeout),
+        may_restart: false,
     };
     let purpose = format!("job {}", invitation.identity);
     let venue = Venue::of(&invitation, purpose).map_err(|error| error.in_call("init"))?;
@@ -67,7 +68,11 @@ pub(crate) fn enter(invitation: Invitation, timeout: Duration) -> Result<(Seat, 
 
 enum Spot {
     Network(String),
-    Socket(PathBuf),
+    /// With this rank's hold on the socket's folder.
+    Socket {
+        path: PathBuf,
+        _folder: Tenancy,
+    },
 }
 
 /// Where rank 0 listens, from its call until every rank has come.
@@ -83,8 +88,10 @@ impl Venue {
             Some(address) => (Spot::Network(address.clone()), Secret::find()?),
             // The folder keeps strangers out, so the secret need be none.
             None => {
-                let name = &blake3::hash(purpose.as_bytes()).to_hex()[..20];
-                (Spot::Socket(private_folder()?.join(name)), Secret::new("none")?)
+                let whose = format!("{} {} {purpose}", place::machine(), rustix::process::geteuid().as_raw());
+                let name = format!("{}{}", directory::PREFIX, &blake3::hash(whose.as_bytes()).to_hex()[..20]);
+                let folder = Tenancy::share(directory::parent().join(name))?;
+                (Spot::Socket { path: folder.path.join("meeting"), _folder: folder }, Secret::new("none")?)
             }
         };
         Ok(Self { spot, secret, purpose })
@@ -114,14 +121,20 @@ impl Venue {
             })?
         };
         muster.report(&mut head, ());
-        muster.hear(&mut head).map(|()| vec![head])
+        match muster.hear(&mut head) {
+            Ok(()) => Ok(vec![head]),
+            Err(error) => {
+                muster.withdraw(head);
+                Err(error)
+            }
+        }
     }
 
     fn host(&self, listener: OwnedFd, muster: Muster) -> Result<Vec<Connection>> {
         let mut gate = Gate::new(listener, &self.secret, &self.purpose);
         let members = muster.call::<()>(&mut gate);
-        if let Spot::Socket(path) = &self.spot {
-            // One that stays is replaced by the next job of this identity.
+        if let Spot::Socket { path, .. } = &self.spot {
+            // It goes with the folder in any case.
             let _ = fs::remove_file(path);
         }
         // Before any rank goes on, so that its next call finds rank 0's next call.
@@ -134,7 +147,7 @@ impl Venue {
     fn listen(&self) -> Result<OwnedFd> {
         match &self.spot {
             Spot::Network(address) => gate::listen(address),
-            Spot::Socket(path) => {
+            Spot::Socket { path, .. } => {
                 if UnixStream::connect(path)
                     .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
                 {
@@ -148,24 +161,38 @@ impl Venue {
     fn dial(&self, deadline: Option<Instant>) -> Result<Connection> {
         match &self.spot {
             Spot::Network(address) => gate::dial(address, &self.secret, &self.purpose, deadline),
-            Spot::Socket(path) => gate::dial_at(path, &self.secret, &self.purpose, deadline),
+            Spot::Socket { path, .. } => gate::dial_at(path, &self.secret, &self.purpose, deadline),
         }
     }
 }
 
 /// Rank 0's part of an allgather.
 fn collect(muster: &Muster, links: &mut [Connection], mine: &str) -> Result<Vec<String>> {
-    let hear = |(rank, link): (usize, &mut Connection)| {
-        let line = link.recv(muster.deadline).map_err(|error| muster.lost(rank, link, &error))?;
-        Ok(String::from_utf8_lossy(&line).into())
-    };
-    let all: Result<Vec<String>> =
-        iter::once(Ok(mine.into())).chain((1..).zip(&mut *links).map(hear)).collect();
+    let all = hear_all(muster, links, mine);
     match &all {
         Ok(all) => tell(muster, links, &batches(all).map(answer).collect::<Vec<_>>()),
         Err(error) => links.iter_mut().for_each(|link| refuse(link, error)),
     }
     all
+}
+
+/// Listens to every rank until the last has spoken, so that a slow one does not hide another's death.
+fn hear_all(muster: &Muster, links: &mut [Connection], mine: &str) -> Result<Vec<String>> {
+    let mut lines = vec![None; muster.count];
+    lines[0] = Some(mine.to_owned());
+    loop {
+        for (rank, link) in (1..).zip(&mut *links) {
+            if let Some(line) = link.try_recv().map_err(|error| muster.lost(rank, link, &error))? {
+                lines[rank] = Some(String::from_utf8_lossy(&line).into());
+            }
+        }
+        let Some(silent) = lines.iter().position(Option::is_none) else {
+            return Ok(lines.into_iter().flatten().collect());
+        };
+        // It returns after a short while in any case.
+        let link = &links[silent - 1];
+        wait([link.interest()], muster.deadline).map_err(|error| muster.lost(silent, link, &error))?;
+    }
 }
 
 /// A rank that has gone is found out when it is next heard.
@@ -186,18 +213,90 @@ fn ask(muster: &Muster, head: &mut Connection, mine: &str) -> Result<Vec<String>
     Ok(all)
 }
 
-/// A folder that only this user can enter, with a name that the other ranks can work out.
-fn private_folder() -> Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let folder = directory::parent().join(format!("streamwire.{user}"));
-    let made = DirBuilder::new().mode(0o700).create(&folder);
-    let found = fs::symlink_metadata(&folder).or_else(|error| made.and(Err(error)));
-    let found = found.to(format_args!("make {}", folder.display()))?;
-    if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
-        return Err(Error::invalid(format_args!(
-            "{} is not a private directory of this user: remove it, or set TMPDIR",
-            folder.display()
-        )));
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+    use crate::comm::assemble::assemble;
+    use crate::config::{Config, Device};
+
+    /// A rank of three, which would wait for a minute.
+    fn arrive(rank: usize, job: &str) -> (Venue, Muster) {
+        let invitation = Invitation { rank, size: 3, identity: String::new(), address: None };
+        let deadline = Instant::now().checked_add(Duration::from_secs(60));
+        let muster = Muster { noun: "rank", number: rank, count: 3, deadline, may_restart: false };
+        (Venue::of(&invitation, format!("{job} {}", std::process::id())).unwrap(), muster)
     }
-    Ok(folder)
+
+    fn meet(rank: usize, job: &str) -> Result<(Muster, Vec<Connection>)> {
+        let (venue, muster) = arrive(rank, job);
+        venue.meet(muster).map(|links| (muster, links))
+    }
+
+    #[track_caller]
+    fn assert_lost(error: Option<Error>, rank: usize) {
+        let error = error.expect("it has failed");
+        assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+        assert!(error.to_string().contains(&format!("lost rank {rank} ")), "{error}");
+    }
+
+    #[test]
+    fn a_death_in_any_round_fails_the_others_and_is_named() {
+        for (victim, rounds) in (0..3).flat_map(|victim| (0..5).map(move |rounds| (victim, rounds))) {
+            let join = |rank| {
+                let ((muster, mut links), mut left) = (meet(rank, "rounds")?, 0..rounds);
+                let config = Config { device: Device::None, ..Config::default() };
+                assemble(Ok(config), Seat::new(rank, 3), |mine| match rank {
+                    _ if rank == victim && left.next().is_none() => Err(Error::invalid("it dies")),
+                    0 => collect(&muster, &mut links, mine),
+                    _ => ask(&muster, &mut links[0], mine),
+                })
+            };
+            thread::scope(|scope| {
+                let ranks = [0, 1, 2].map(|rank| (rank, scope.spawn(move || join(rank).err())));
+                for (_, survivor) in ranks.into_iter().filter(|(rank, _)| *rank != victim) {
+                    assert_lost(survivor.join().unwrap(), victim);
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_death_is_not_hidden_by_a_rank_that_is_slow() {
+        let noticed = Barrier::new(2);
+        thread::scope(|scope| {
+            scope.spawn(|| (meet(1, "slow"), noticed.wait()));
+            scope.spawn(|| drop(meet(2, "slow")));
+            let error =
+                meet(0, "slow").and_then(|(muster, mut links)| collect(&muster, &mut links, "")).err();
+            noticed.wait();
+            assert_lost(error, 2);
+        });
+    }
+
+    #[test]
+    fn a_death_is_not_hidden_by_a_rank_that_has_yet_to_come() {
+        thread::scope(|scope| {
+            let head = scope.spawn(|| meet(0, "absent").err());
+            let (venue, muster) = arrive(1, "absent");
+            muster.report(&mut venue.dial(muster.deadline).unwrap(), ());
+            assert_lost(head.join().unwrap(), 1);
+        });
+    }
+
+    #[test]
+    fn a_rank_that_was_interrupted_may_come_again() {
+        thread::scope(|scope| {
+            let head = scope.spawn(|| meet(0, "again").unwrap().1.len());
+            let start = Instant::now();
+            let interrupted =
+                crate::interruptible(move || start.elapsed().as_millis() > 300, || meet(1, "again"));
+            assert_eq!(interrupted.err().unwrap().kind(), ErrorKind::Timeout);
+            let others = [1, 2].map(|rank| scope.spawn(move || meet(rank, "again").unwrap()));
+            assert_eq!(head.join().unwrap(), 2);
+            others.into_iter().for_each(|other| drop(other.join().unwrap()));
+        });
+    }
 }

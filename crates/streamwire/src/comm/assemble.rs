@@ -13,6 +13,7 @@ use crate::cuda::device::{Device, gpus, is_loaded};
 use crate::endpoint::Endpoint;
 use crate::error::{Attempt, Error, ErrorKind, Result};
 use crate::link::card::{Card, random};
+use crate::link::handles::Handles;
 use crate::link::hub::{Directory, Door, Hub};
 use crate::link::network::{JobKey, Network, Opening};
 use crate::link::place::{Place, Site};
@@ -77,37 +78,29 @@ pub(crate) fn assemble(
         )));
     }
     let key = JobKey::new(seat.secret.as_deref().unwrap_or_default(), arrivals[0].nonce);
-    let machine = arrivals[rank].place.machine.clone();
     let sites = Site::of_all(&arrivals.into_iter().map(|arrival| arrival.place).collect::<Vec<_>>());
     let site = sites[rank];
     let roommates: Vec<_> = (0..size).filter(|&other| sites[other].room == site.room).collect();
     let local_rank = roommates.partition_point(|&other| other < rank);
 
-    let (created, folders) = ranks.step(|| {
-        let created = (local_rank == 0 && seat.folder.is_none()).then(|| Tenancy::create(&machine));
-        let created = created.transpose()?;
-        let folder = created.as_ref().map(|tenancy| tenancy.path.clone());
-        Ok((created, folder))
-    })?;
-
-    let ((hub, opening, device), mut cards) = ranks.step(|| {
-        let made = folders[roommates[0]].clone();
-        let tenancy = created.map(Ok).or_else(|| made.clone().map(Tenancy::enter)).transpose()?;
-        let folder = made.or(seat.folder).ok_or_else(|| garbled(roommates[0]))?;
+    let ((opening, device), mut cards) = ranks.step(|| {
         let current = seat.keeps_context.then(|| current_gpu(&config)).flatten();
         let device = choose_device(&config, current.unwrap_or(local_rank))?;
         let (card, opening) = introduce(&config, &sites, site, device)?;
-        let hub = Hub::open(Directory::Folder(folder), rank, &card.name)?;
-        *hub.tenancy.lock() = tenancy;
-        Ok(((hub, opening, device), card))
+        Ok(((opening, device), card))
     })?;
     Card::check_agreement(&cards)?;
     warn_of_turns(&config, &cards, rank);
 
+    // Ranks that are all killed while they have a folder of their own leave it behind, so nothing slow is done then.
     let neighbour = cards[roommates[(local_rank + 1) % roommates.len()]].process;
     let readable = !config.single_copy || single_copy::probe(neighbour);
-    let ((), findings) = ranks.step(|| Ok(((), (readable, key.fingerprint()))))?;
-    if let Some(other) = findings.iter().position(|(_, fingerprint)| *fingerprint != findings[0].1) {
+    let (created, findings) = ranks.step(|| {
+        let created = (local_rank == 0 && seat.folder.is_none()).then(Tenancy::create).transpose()?;
+        let folder = created.as_ref().map(|tenancy| tenancy.path.clone());
+        Ok((created, (readable, key.fingerprint(), folder)))
+    })?;
+    if let Some(other) = findings.iter().position(|(_, fingerprint, _)| *fingerprint != findings[0].1) {
         return Err(Error::invalid(format_args!("rank {other} has another secret than rank 0")));
     }
     // A process admits only one ancestor, so what the program or its MPI has chosen stays if it serves.
@@ -115,10 +108,19 @@ pub(crate) fn assemble(
         single_copy::launcher().inspect(|&launcher| single_copy::admit_descendants_of(launcher));
     }
 
+    let ((mut hub, tenancy), _) = ranks.step(|| {
+        let made = findings[roommates[0]].2.clone();
+        let tenancy = created.map(Ok).or_else(|| made.clone().map(Tenancy::enter)).transpose()?;
+        let folder = made.or(seat.folder).ok_or_else(|| garbled(roommates[0]))?;
+        Ok(((Hub::open(Directory::Folder(folder), rank, &cards[rank].name)?, tenancy), ()))
+    })?;
+
     let contacts = cards.iter_mut().map(|card| card.contact.take()).collect();
     cards.iter_mut().filter(|card| card.site.machine != site.machine).for_each(Card::forget_hardware);
     // No rank goes on before all can answer.
     let (comm, _) = ranks.step(|| {
+        let names = roommates.iter().map(|&other| cards[other].name.as_str());
+        hub.handles = tenancy.map(|tenancy| Handles::open(&tenancy.path, names)).transpose()?;
         let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
         Ok((Comm::new(Endpoint::new(rank, config, cards, hub, network, device)?, None), ()))
     })?;
@@ -212,7 +214,15 @@ impl<F: FnMut(&str) -> Result<Vec<String>>> Ranks<F> {
                 (self.gather)(&say(Err::<(), _>(error.to_string().chars().take(MAX_SAYING / 8).collect()))?)
             }
         };
-        let ((kept, _), lines) = (outcome?, lines?);
+        let ((kept, _), lines) = match (outcome, lines) {
+            // Those who heard of the loss sooner may have taken away the folder that this rank was to use.
+            (Err(own), Err(lost))
+                if (own.kind(), lost.kind()) == (ErrorKind::System, ErrorKind::PeerLost) =>
+            {
+                return Err(Error::new(lost.kind(), format_args!("{lost}; also, {own}")));
+            }
+            (outcome, lines) => (outcome?, lines?),
+        };
         if lines.len() != self.size {
             return Err(garbled(lines.len().min(self.size - 1)));
         }

@@ -31,6 +31,7 @@ use super::stop::{DRAIN_LIMIT, wait_until};
 use super::supervisor::{Launcher, Supervisor};
 use super::{Job, Outcome, context, directory, wire};
 use crate::interrupt;
+use crate::link::tenancy::Tenancy;
 
 /// The kinds of error that a report preserves. Others become the first.
 const KINDS: [ErrorKind; 6] = [
@@ -80,7 +81,7 @@ pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
     let node = roster.node;
     let keeper = fork(job, roster, keeper_socket)?;
 
-    let mut directory = None;
+    let (mut directory, mut _tenancy) = (None, None);
     let (mut reports, mut stopping) = (BufReader::new(&socket), false);
     let result = loop {
         if !stopping && reports.buffer().is_empty() && interrupt::before_reading(socket.as_fd(), None) {
@@ -89,7 +90,10 @@ pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
             let _ = wire::send_all(&socket, &[Launcher::STOP]);
         }
         match (&mut reports).lines().next().and_then(|line| serde_json::from_str(&line.ok()?).ok()) {
-            Some(Report::Directory(path)) => directory = Some(PathBuf::from(path)),
+            Some(Report::Directory(path)) => {
+                _tenancy = Tenancy::enter(path.clone().into()).ok();
+                directory = Some(PathBuf::from(path));
+            }
             Some(Report::Ended { statuses, first_failure, timed_out, exit_code }) => {
                 let statuses: Vec<_> = statuses.into_iter().map(ExitStatus::from_raw).collect();
                 let first_failure = first_failure.map(|(rank, status)| (rank, ExitStatus::from_raw(status)));
@@ -146,6 +150,8 @@ fn keep(
     drop(inherited);
     kept.push(socket.as_raw_fd());
     let result = detach(&kept).and_then(|()| directory::create()).and_then(|directory| {
+        // The user's next job removes the directory if both the keeper and the launcher are killed.
+        let _tenancy = Tenancy::found(directory.path().into());
         Report::Directory(directory.path().into()).send(&socket);
         Supervisor::run(job, roster, directory, Launcher { pid: launcher, socket: &socket })
     });

@@ -127,7 +127,8 @@ impl Spread {
         let secret = secret.map_or_else(Secret::find, |value| Secret::new(value.into_vec()))?;
         let deadline =
             Instant::now().checked_add(config.init_timeout.min(job.timeout.unwrap_or(Duration::MAX)));
-        let muster = Muster { noun: "node", number: self.node, count: self.nodes, deadline };
+        let muster =
+            Muster { noun: "node", number: self.node, count: self.nodes, deadline, may_restart: true };
         let for_ranks = blake3::Hash::from(blake3::derive_key("streamwire ranks 1", secret.bytes()));
         let (node, for_ranks) = (self.node, Some(for_ranks.to_string()));
 

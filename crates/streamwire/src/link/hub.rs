@@ -17,9 +17,9 @@ use rustix::net::{
 };
 
 use super::frame::{Frame, HEADER, PAYLOAD};
+use super::handles::Handles;
 use super::knocker::Knocker;
 use super::private::Private;
-use super::tenancy::Tenancy;
 
 use crate::error::{Attempt, Result};
 
@@ -149,9 +149,10 @@ fn new_socket() -> Result<OwnedFd> {
 pub(crate) struct Hub {
     pub door: Arc<Door>,
     directory: Directory,
-    listening: Mutex<Option<(Arc<Private>, PathBuf)>>,
-    /// In a job whose folder no launcher removes.
-    pub tenancy: Mutex<Option<Tenancy>>,
+    /// With its name.
+    listening: Mutex<Option<(Arc<Private>, String)>>,
+    /// They stand in for a folder that no launcher would remove, and that is therefore gone already.
+    pub handles: Option<Handles>,
 }
 
 impl Hub {
@@ -164,10 +165,10 @@ impl Hub {
                 let listen =
                     || net::bind(&fd, &SocketAddrUnix::new(&path)?).and_then(|()| net::listen(&fd, 4096));
                 listen().to(format_args!("listen on {}", path.display()))?;
-                (Door::new()?, Some((Arc::new(fd.into()), path)))
+                (Door::new()?, Some((Arc::new(fd.into()), name.into())))
             }
         };
-        Ok(Self { door, directory, listening: Mutex::new(listening), tenancy: Mutex::default() })
+        Ok(Self { door, directory, listening: Mutex::new(listening), handles: None })
     }
 
     /// Connects to `rank` and says hello. `false` means that it is gone.
@@ -175,7 +176,8 @@ impl Hub {
         let fd = match &self.directory {
             Directory::Folder(folder) => {
                 let fd = new_socket()?;
-                let address = SocketAddrUnix::new(folder.join(name)).to("name a peer's socket")?;
+                let path = self.handles.as_ref().map_or_else(|| folder.join(name), |all| all.path(name));
+                let address = SocketAddrUnix::new(path).to("name a peer's socket")?;
                 match rustix::io::retry_on_intr(|| net::connect(&fd, &address)) {
                     Err(Errno::NOENT | Errno::CONNREFUSED) => return Ok(false),
                     connected => connected.to(format_args!("connect to rank {rank}"))?,
@@ -202,15 +204,23 @@ impl Hub {
 
     /// Whether a rank that no longer answers left without closing.
     pub fn was_abandoned(&self, name: &str) -> bool {
-        matches!(&self.directory, Directory::Folder(folder) if folder.join(name).exists())
+        match (&self.handles, &self.directory) {
+            (Some(handles), _) => handles.is_unclosed(name),
+            (None, Directory::Folder(folder)) => folder.join(name).exists(),
+            (None, Directory::Doors(_)) => false,
+        }
     }
 
     pub fn shut(&self) {
-        if let Some((_, path)) = self.listening.lock().take() {
-            // It goes with the folder in any case.
-            let _ = std::fs::remove_file(path);
+        if let (Some((_open, name)), Directory::Folder(folder)) =
+            (self.listening.lock().take(), &self.directory)
+        {
+            match &self.handles {
+                Some(handles) => handles.mark_closed(&name),
+                // It goes with the folder in any case.
+                None => _ = std::fs::remove_file(folder.join(name)),
+            }
         }
-        drop(self.tenancy.lock().take());
         self.door.shut();
     }
 

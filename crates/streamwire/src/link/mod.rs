@@ -6,6 +6,7 @@
 
 pub(crate) mod card;
 pub(crate) mod frame;
+pub(crate) mod handles;
 pub(crate) mod hub;
 pub(crate) mod inbound;
 mod knocker;

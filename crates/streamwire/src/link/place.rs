@@ -13,8 +13,7 @@ use crate::config::Config;
 /// What a rank knows of its surroundings.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Place {
-    /// The same for every process under one kernel, whatever its container calls the host.
-    pub machine: String,
+    machine: String,
     /// The `host` setting.
     host: Option<String>,
     network_namespace: u64,
@@ -37,16 +36,20 @@ pub(crate) struct Site {
 
 impl Place {
     pub fn here(config: &Config, folder: &Path) -> Self {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let identity = |path: &Path| fs::metadata(path).map_or((0, 0), |found| (found.dev(), found.ino()));
         Self {
-            machine: boot.map_or_else(|_| host_name(), |id| id.trim().into()),
+            machine: machine(),
             host: config.host.clone(),
             network_namespace: identity("/proc/thread-self/ns/net".as_ref()).1,
             user: rustix::process::geteuid().as_raw(),
             folder: identity(folder),
         }
     }
+}
+
+/// The same for every process under one kernel, whatever its container calls the host.
+pub(crate) fn machine() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").map_or_else(|_| host_name(), |id| id.trim().into())
 }
 
 pub(crate) fn host_name() -> String {
