@@ -215,7 +215,7 @@ fn ask(muster: &Muster, head: &mut Connection, mine: &str) -> Result<Vec<String>
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Barrier;
+    use std::sync::{Barrier, LazyLock};
     use std::thread;
 
     use super::*;
@@ -290,9 +290,8 @@ mod tests {
     fn a_rank_that_was_interrupted_may_come_again() {
         thread::scope(|scope| {
             let head = scope.spawn(|| meet(0, "again").unwrap().1.len());
-            let start = Instant::now();
-            let interrupted =
-                crate::interruptible(move || start.elapsed().as_millis() > 300, || meet(1, "again"));
+            static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+            let interrupted = crate::interruptible(|| START.elapsed().as_millis() > 300, || meet(1, "again"));
             assert_eq!(interrupted.err().unwrap().kind(), ErrorKind::Timeout);
             let others = [1, 2].map(|rank| scope.spawn(move || meet(rank, "again").unwrap()));
             assert_eq!(head.join().unwrap(), 2);
