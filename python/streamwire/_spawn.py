@@ -7,11 +7,9 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -19,6 +17,7 @@ import cloudpickle
 from . import _native
 from ._errors import RankFailed, Timeout
 from ._join import init
+from ._shelf import Shelf
 
 Result = TypeVar("Result")
 
@@ -59,26 +58,26 @@ def spawn(
         raise TypeError(f"{function!r} is not callable")
     if n < 1:
         raise ValueError(f"the number of ranks must be at least 1, not {n}")
-    with tempfile.TemporaryDirectory(prefix="streamwire-spawn-") as name:
-        folder = Path(name)
-        (folder / "call").write_bytes(cloudpickle.dumps((function, tuple(args))))
-        line = [sys.executable, "-u", "-c", _PROGRAM, json.dumps([str(entry) for entry in sys.path]), name]
+    # Each rank's slot gets its pickled result or its failure, and the last has the call.
+    with contextlib.closing(Shelf.create(n + 1)) as shelf:
+        shelf.put(n, (function, tuple(args)))
+        path = json.dumps([str(entry) for entry in sys.path])
+        line = [sys.executable, "-u", "-c", _PROGRAM, path, str(shelf.file.fileno())]
         first, timed_out = _native.run_job(line, n, list((env or {}).items()), mps, timeout)
         if timed_out and first is None:
             raise Timeout(f"spawn: the job ran past its timeout of {timeout} s")
-        if first is not None:
-            raise _blame(folder, *first)
-        results = [folder / f"{rank}.result" for rank in range(n)]
-        for rank, result in enumerate(results):
-            if not result.exists():
-                raise _blame(folder, rank, 0)
-        return [pickle.loads(result.read_bytes()) for result in results]
+        answers = [shelf.get(rank) for rank in range(n)]
+    if first is None and None in answers:
+        first = answers.index(None), 0
+    if first is not None:
+        raise _blame(answers, *first)
+    return [pickle.loads(answer) for answer in answers]
 
 
-def _blame(folder: Path, rank: int, status: int) -> RankFailed:
+def _blame(answers: list[Any], rank: int, status: int) -> RankFailed:
     """Describe the first failure. A rank that raises because its peer has may be the first to exit."""
-    if (folder / f"{rank}.failure").exists():
-        first: _Failure = min(pickle.loads(path.read_bytes()) for path in folder.glob("*.failure"))
+    if isinstance(answers[rank], _Failure):
+        first = min(answer for answer in answers if isinstance(answer, _Failure))
         rank, error = first.rank, RankFailed(f"rank {first.rank} raised an exception:\n\n{first.traceback}")
         # The traceback says it all if the exception's class cannot be made here.
         with contextlib.suppress(Exception):
@@ -104,32 +103,28 @@ def _takes_comm(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     return True
 
 
-def _write(path: Path, value: object) -> None:
-    """A rank may be stopped at any moment, and leaves no half of a file."""
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(cloudpickle.dumps(value))
-    draft.rename(path)
-
-
 def run_rank() -> None:
     """Be one rank of ``spawn``."""
-    folder, rank = Path(sys.argv[2]), int(os.environ["STREAMWIRE_RANK"])
+    shelf, rank = Shelf(int(sys.argv[2])), int(os.environ["STREAMWIRE_RANK"])
+    os.set_inheritable(shelf.file.fileno(), False)
     del sys.argv[1:]
     try:
-        function, args = pickle.loads((folder / "call").read_bytes())
+        function, args = shelf.get(int(os.environ["STREAMWIRE_SIZE"]))
         if _takes_comm(function, args):
             comm = init()
             result = function(comm, *args)
             comm.close()
         else:
             result = function(*args)
-        _write(folder / f"{rank}.result", result)
+        shelf.put(rank, cloudpickle.dumps(result))
     except SystemExit:
         raise
     except BaseException as error:
         now, pickled = time.monotonic(), b""
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
-        _write(folder / f"{rank}.failure", _Failure(now, rank, traceback.format_exc(), pickled))
+        shelf.put(rank, _Failure(now, rank, traceback.format_exc(), pickled))
         _native.finalize(failed=True)
         sys.exit(1)
+    finally:
+        shelf.close()

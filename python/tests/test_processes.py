@@ -86,6 +86,20 @@ def test_spawn_names_a_rank_that_ends_without_an_exception(ending, names):
         sw.spawn(lambda comm: comm.rank and ending(), 2)
 
 
+def test_spawn_leaves_no_file_when_its_caller_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    program = """
+        def kill(comm, caller):
+            comm.barrier()
+            comm.rank or os.kill(caller, signal.SIGKILL)
+            time.sleep(600)
+        sw.spawn(kill, 2, [os.getpid()])
+    """
+    # The output ends when the keeper does.
+    assert run(program).returncode == -signal.SIGKILL
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_spawn_refuses_bad_arguments_and_times_out():
     for ranks in (0, 1025):
         with pytest.raises(ValueError, match="ranks"):
