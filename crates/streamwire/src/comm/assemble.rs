@@ -122,7 +122,7 @@ pub(crate) fn assemble(
         let names = roommates.iter().map(|&other| cards[other].name.as_str());
         hub.handles = tenancy.map(|tenancy| Handles::open(&tenancy.path, names)).transpose()?;
         let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
-        Ok((Comm::new(Endpoint::new(rank, config, cards, hub, network, device)?, None), ()))
+        Ok((Comm::new(Endpoint::new(key.id(), rank, config, cards, hub, network, device)?, None), ()))
     })?;
     Ok(comm)
 }
@@ -142,7 +142,10 @@ pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>>
         let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
         let network =
             opening.map(|opening| Network::new(opening, rank, key, contacts.clone())).transpose()?;
-        Ok(Comm::new(Endpoint::new(rank, config.clone(), cards.clone(), hub, network, device)?, None))
+        Ok(Comm::new(
+            Endpoint::new(key.id(), rank, config.clone(), cards.clone(), hub, network, device)?,
+            None,
+        ))
     };
     rest.into_iter().enumerate().map(join).collect()
 }

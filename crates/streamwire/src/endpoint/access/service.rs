@@ -11,8 +11,9 @@ use super::note::Note;
 use super::relay::Step;
 use crate::endpoint::Endpoint;
 use crate::endpoint::progress::GPU_CHECK;
-use crate::error::{Error, ErrorKind, Result};
-use crate::idle::{self, Idle};
+use crate::endpoint::vigil::Subject;
+use crate::error::{Error, ErrorKind, Operation, Result};
+use crate::idle::Servant;
 
 /// How often it looks at everything, for deadlines and for kernels that have given up.
 const TICK: Duration = Duration::from_millis(20);
@@ -20,8 +21,14 @@ const TICK: Duration = Duration::from_millis(20);
 const DORMANT: Duration = Duration::from_secs(60);
 
 impl Endpoint {
-    /// Makes passes until `ready`, which is called with the endpoint unlocked, gives a value.
-    pub(super) fn attend<T>(&self, deadline: Option<Instant>, mut ready: impl FnMut() -> Option<T>) -> T {
+    /// Makes passes until `ready`, which is called with the endpoint unlocked, gives a value. `what` is the
+    /// call of a thread of the program's.
+    pub(super) fn attend<T>(
+        &self,
+        what: Option<&Operation>,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> T {
         if let Some(value) = ready() {
             return value;
         }
@@ -33,13 +40,15 @@ impl Endpoint {
             }
             ready()
         };
-        self.block_on(None, deadline, |state| MutexGuard::unlocked(state, &mut look))
+        let about = || what.map(|what| Subject::call(what, |_| {})).unwrap_or_default();
+        self.block_for(about, None, deadline, |state| MutexGuard::unlocked(state, &mut look))
     }
 
     /// Takes the steps of a job until it is done, or its fuse has blown.
     pub(super) fn see_through(
         &self,
         fuse: &Fuse,
+        what: Option<&Operation>,
         deadline: Option<Instant>,
         mut step: impl FnMut() -> Result<Step>,
     ) {
@@ -48,7 +57,7 @@ impl Endpoint {
             Ok(step) => Some(step),
             Err(error) => (fuse.blow(self, error, None), Some(Step::Done)).1,
         };
-        while self.attend(deadline, &mut advance) != Step::Done {}
+        while self.attend(what, deadline, &mut advance) != Step::Done {}
     }
 
     /// One look at what may be due. Says whether anything happened, and whether to keep polling.
@@ -82,8 +91,8 @@ impl Endpoint {
     }
 
     pub(super) fn serve_regions(&self) {
-        let (regions, bell) = (&self.regions, &self.shared.control().regions);
-        let (mut idle, mut armed, mut ticked) = (Idle::default(), None, Instant::now());
+        let (regions, mut servant, mut ticked) =
+            (&self.regions, Servant::new(&self.shared.control().regions), Instant::now());
         while !regions.stopped.load(Ordering::Acquire) {
             let now = Instant::now();
             let thoroughly = regions.stirred.swap(false, Ordering::AcqRel) || now - ticked >= TICK;
@@ -93,24 +102,11 @@ impl Endpoint {
                 self.shared.control().ring(None);
             }
             if moved {
-                idle.reset();
+                servant.reset();
                 continue;
             }
-            bell.set_attentive(polls);
             let is_empty = || regions.exposures.lock().is_empty() && regions.attachments.lock().is_empty();
-            let rest = || if is_empty() { DORMANT } else { TICK };
-            let Some(nap) = (if polls { idle.pause(4, || false) } else { Some(rest()) }) else { continue };
-            // Once armed, it makes one more pass before it sleeps.
-            let Some(rings) = armed.take() else {
-                armed = Some(bell.arm());
-                continue;
-            };
-            polls.then(|| self.leave_network_alone());
-            idle::sleep(bell, rings, nap);
-            bell.disarm();
-            if bell.futex().load(Ordering::Relaxed) != rings {
-                idle.reset();
-            }
+            servant.pause(polls, || if is_empty() { DORMANT } else { TICK }, || self.leave_network_alone());
         }
         self.dismantle_regions();
     }
@@ -120,6 +116,8 @@ impl Endpoint {
         self.regions.copier.stop();
         self.regions.fuses().iter().for_each(|fuse| fuse.shut());
         for exposure in self.regions.exposures() {
+            // After an abort it is still open. One that nothing is attached to gives its memory back.
+            exposure.start_closing(self);
             exposure.tend(self, &[]);
             exposure.watches().iter().for_each(|watch| watch.disarm());
             std::mem::forget(exposure.books.lock().held.take());

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Tenancy;
+use super::census::signal_wait;
 use super::exposure::{Books, Exposure, Stage};
 use super::fuse::{Fault, Fuse};
 use super::relay::{Relay, Step, Timer};
@@ -19,6 +20,7 @@ use crate::cuda::graveyard::Restless;
 use crate::cuda::script::Script;
 use crate::endpoint::submit::Target;
 use crate::endpoint::trouble::Flight;
+use crate::endpoint::vigil::{Subject, errand};
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::failure::{Era, Failure};
@@ -52,56 +54,76 @@ fn concede((error, grief): Despair) -> Error {
     error
 }
 
+/// How often a [`Watch`] runs.
+#[derive(Clone, Copy)]
+pub(super) enum Runs {
+    /// With the deadline that its kernel has.
+    Once(Option<Instant>),
+    Repeatedly,
+}
+
 /// A wait that no thread of the program makes.
 pub(super) struct Watch {
     pub fuse: Arc<Fuse>,
-    wanted: Wanted,
+    pub wanted: Wanted,
     /// When it was called, unless it may run any number of times.
     era: Option<Era>,
     deadline: Option<Instant>,
     /// Where its stream reaches it, if it runs once.
     start: OnceLock<Point>,
     /// Set if a CPU waits on behalf of a CUDA stream.
-    relay: Option<Relay<Timer>>,
+    pub relay: Option<Relay<Timer>>,
     /// Why its kernels were last told to give up.
     despair: Mutex<Option<Despair>>,
     restless: Mutex<Option<Restless>>,
 }
 
 impl Watch {
-    /// `relayed` says, for a wait that a CPU makes for a CUDA stream, whether it repeats.
+    /// It is `relayed` if a CPU makes it for a CUDA stream.
     pub fn new(
         endpoint: &Endpoint,
         exposure: &Exposure,
         what: Operation,
         wanted: Wanted,
-        deadline: Option<Instant>,
-        relayed: Option<bool>,
+        runs: Runs,
+        relayed: bool,
     ) -> Result<Arc<Self>> {
+        let (era, deadline) = match runs {
+            Runs::Once(deadline) => (Some(Era::now()), deadline),
+            Runs::Repeatedly => (None, None),
+        };
         Ok(Arc::new(Self {
             fuse: Fuse::new(endpoint, what, &exposure.group)?,
             wanted,
-            era: Some(Era::now()),
+            era,
             deadline,
-            relay: relayed.map(|repeats| Relay::new(endpoint, repeats)).transpose()?,
+            relay: relayed.then(|| Relay::new(endpoint, era.is_none())).transpose()?,
             start: OnceLock::new(),
             despair: Mutex::default(),
             restless: Mutex::default(),
         }))
     }
 
-    fn for_ever(mut self: Arc<Self>) -> Arc<Self> {
-        Arc::get_mut(&mut self).into_iter().for_each(|watch| (watch.era, watch.deadline) = (None, None));
-        self
-    }
-
     fn fly(&self, endpoint: &Endpoint, start: &Point) {
         self.fuse.fly(endpoint, self.start.get_or_init(|| start.clone()), true);
+        self.trace(endpoint, start);
+    }
+
+    /// Follows the run of it that begins at `start`.
+    fn trace(&self, endpoint: &Endpoint, start: &Point) {
+        if let Some(tracer) = &endpoint.tracer {
+            let span = tracer.begin_after(&self.fuse.what, 0, Some(&start.lane), std::slice::from_ref(start));
+            tracer.end_at(span, Some(&start.lane.at(start.value + 1)), Arc::clone(&self.fuse) as _);
+        }
     }
 
     /// How far its stream's clock is from reaching it. It is over if that is below zero.
     pub fn distance(&self) -> i64 {
         self.start.get().map_or(0, |start| start.value as i64 - start.lane.now() as i64)
+    }
+
+    pub fn repeats(&self) -> bool {
+        self.era.is_none()
     }
 
     pub fn is_relayed(&self) -> bool {
@@ -176,6 +198,7 @@ impl Tenancy for Standing {
 
     fn launched(&self, start: &Point) {
         self.watch.fuse.take_off(&self.endpoint, Flight::of_graph(start));
+        self.watch.trace(&self.endpoint, start);
         self.watch.relay.is_some().then(|| self.endpoint.wake_regions());
     }
 }
@@ -261,7 +284,8 @@ impl Exposure {
                 return Err(Error::invalid("the list of signals is empty"));
             }
             self.admit(endpoint, call, signals, what)?;
-            endpoint.block_on(None, call.deadline, |state| {
+            let about = || vec![Subject::Call(signal_wait(&what, signals[0]).into())];
+            endpoint.block_for(about, None, call.deadline, |state| {
                 match self.attempt(endpoint, signals, take, peer, era) {
                     Ok(None) if state.refusal.is_some() => state.refusal.clone().map(Err),
                     Ok(None) if call.blocking => interrupt::is_late(call.deadline).then(|| Err(late())),
@@ -269,7 +293,13 @@ impl Exposure {
                 }
             })
         };
-        wait().map_err(|error| self.group.error(error).during(what))
+        let tracer = endpoint.tracer.as_ref().filter(|_| call.blocking);
+        let span = tracer.map(|tracer| tracer.begin_after(&what, 0, None, &[]));
+        let outcome = wait().map_err(|error| self.group.error(error).during(what));
+        if let Some((tracer, span)) = tracer.zip(span) {
+            outcome.as_ref().map_or_else(|error| tracer.fail(span, error, false), |_| tracer.finish(span));
+        }
+        outcome
     }
 
     /// A stream's wait.
@@ -301,10 +331,10 @@ impl Exposure {
         }
         let by_kernel =
             self.counters.is_some() && endpoint.gpu.as_ref().is_some_and(|gpu| gpu.waits == Waits::InKernels);
-        let watch = |deadline, relayed| Watch::new(endpoint, self, what, wanted, deadline, relayed);
+        let watch = |runs, relayed| Watch::new(endpoint, self, what, wanted, runs, relayed);
         match (&target, &endpoint.gpu) {
             (Target::Cuda(queue), Some(gpu)) => {
-                let watch = self.enlist(watch(call.deadline, (!by_kernel).then_some(false))?)?;
+                let watch = self.enlist(watch(Runs::Once(call.deadline), !by_kernel)?)?;
                 let before = |start: &Point| watch.fly(endpoint, start);
                 let body = |script: &mut Script<'_>| {
                     self.write_wait(endpoint, script, &watch, Timer::until(call.deadline), None)
@@ -315,11 +345,11 @@ impl Exposure {
             }
             (Target::Captured(capture), Some(gpu)) => {
                 Script::check_capture(gpu)?;
-                let watch = self.enlist(watch(None, (!by_kernel).then_some(true))?.for_ever())?;
+                let watch = self.enlist(watch(Runs::Repeatedly, !by_kernel)?)?;
                 self.capture_wait(endpoint, gpu, capture, watch, call.deadline)
             }
             (Target::Cpu(stream), _) => {
-                let (watch, mut turn) = (self.enlist(watch(None, None)?)?, stream.lane().turn());
+                let (watch, mut turn) = (self.enlist(watch(Runs::Once(None), false)?)?, stream.lane().turn());
                 watch.fly(endpoint, &stream.lane().next());
                 let (endpoint, exposure, timer) =
                     (Arc::clone(endpoint), Arc::clone(self), Timer::until(call.deadline));
@@ -345,7 +375,7 @@ impl Exposure {
     /// On a CPU stream.
     fn see_through(&self, endpoint: &Endpoint, watch: &Watch, mut timer: Timer) {
         let step = || watch.step(endpoint, self, &mut timer);
-        endpoint.see_through(&watch.fuse, None, step);
+        endpoint.see_through(&watch.fuse, None, None, step);
         idle::poll_until(|| !watch.fuse.has_failed() || watch.fuse.is_released());
     }
 
@@ -420,16 +450,15 @@ impl Exposure {
         self.admit(endpoint, call, &[], what)?;
         let is_over =
             || (cleared.is_reached() || interrupt::is_late(call.deadline)).then(|| cleared.is_reached());
-        if !endpoint.attend(call.deadline, is_over) {
+        if !endpoint.attend(Some(&errand(call.name, None)), call.deadline, is_over) {
             return Err(Error::new(ErrorKind::Timeout, "the GPU did not clear the region's signals in time"));
         }
         let mut handle = self.handle.lock();
         let watch = match handle.take_if(|watch| !watch.fuse.has_failed()) {
             Some(watch) => watch,
             None => {
-                let watch =
-                    Watch::new(endpoint, self, what, Wanted { take: 1, ..Wanted::NOTHING }, None, None)?
-                        .for_ever();
+                let wanted = Wanted { take: 1, ..Wanted::NOTHING };
+                let watch = Watch::new(endpoint, self, what, wanted, Runs::Repeatedly, false)?;
                 // Kernels may still have the last one's address.
                 handle.take().inspect(|failed| failed.fuse.retire());
                 watch.fuse.strangers.store(1, Ordering::Release);
