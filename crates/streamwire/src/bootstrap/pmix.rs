@@ -22,6 +22,8 @@ const LIBRARY_VARIABLE: &str = "STREAMWIRE_PMIX_LIBRARY";
 /// `PMIX_RANK_WILDCARD`, which bindgen cannot evaluate. It names the whole job.
 const EVERY_RANK: u32 = u32::MAX - 1;
 const SUCCESS: pmix_status_t = sys::PMIX_SUCCESS as pmix_status_t;
+/// `PMIX_ERR_PARTIAL_SUCCESS`, with which a fence ends if a rank has disconnected. The bindings lack it, as PMIx 3 does.
+const PARTIAL_SUCCESS: pmix_status_t = -52;
 /// A server drops a rank that disconnects from any fence that another has begun. Ranks that have no other way to tell
 /// when all have disconnected give each other this long.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -68,8 +70,8 @@ pub(crate) fn join(config: &Config) -> Result<Comm> {
 
 /// Whether it is loaded in this process or has launched it. Earlier releases have ORTE where it has PRRTE.
 ///
-/// PRRTE's server miscounts a fence now and then once ranks have reconnected many times, so the launcher alone is
-/// reason enough only in the first call.
+/// Each disconnection is a risk, so the launcher alone is reason enough only in the first call: if PRRTE's server sees
+/// the socket close before its main thread has noted the goodbye, it counts one rank too few in all later fences.
 fn expects_open_mpi_5(is_first_call: bool) -> bool {
     let has = |library| mapped_by(process::id(), library).is_some();
     !has("libopen-rte") && (has("libopen-pal") || is_first_call && env::var_os("PRTE_LAUNCHED").is_some())
@@ -166,6 +168,10 @@ impl Client {
                 format_args!("init: {missing} did not join within {} s", timeout.as_secs_f64()),
             ));
         };
+        if status == PARTIAL_SUCCESS {
+            let cause = "init: a rank has died or given up, and PMIx does not say which";
+            return Err(Error::new(ErrorKind::PeerLost, cause));
+        }
         self.check(status, "wait for the other ranks")?;
         let read = |rank| match self.get(rank, &key, &[]) {
             Some(Value::Text(line)) => Ok(line),
