@@ -12,7 +12,9 @@ use rustix::process::{
 
 use super::mps::Mps;
 use super::output::Output;
+use super::recording::{self, Recording};
 use super::roster::Share;
+use super::tether::Tether;
 use super::{Job, context, signals, wire};
 
 const MAX_CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -23,6 +25,7 @@ pub(super) struct Ranks {
     first: usize,
     pids: Vec<Pid>,
     statuses: Vec<Option<ExitStatus>>,
+    tethers: Vec<Tether>,
 }
 
 impl Ranks {
@@ -33,10 +36,12 @@ impl Ranks {
         share: &Share,
         directory: &Path,
         mps: Option<&Mps>,
+        recording: Option<&Recording>,
         output: &mut Output,
     ) -> io::Result<()> {
         self.first = share.ranks.start;
         let open_files = raise_open_files(job.ranks)?;
+        recording.map(Recording::prepare).transpose()?;
         for (local_rank, rank) in share.ranks.clone().enumerate() {
             let mut command = Command::new(&job.program);
             command.args(&job.args);
@@ -49,6 +54,7 @@ impl Ranks {
             command.env(wire::RANK, rank.to_string()).env(wire::LOCAL_RANK, local_rank.to_string());
             command.env(wire::SIZE, share.size.to_string()).env(wire::LOCAL_SIZE, job.ranks.to_string());
             command.env(wire::JOB_DIR, directory);
+            command.envs(recording.map(|recording| (recording::VARIABLE, &recording.folder)));
             if let Some(mps) = mps {
                 mps.enrol(&mut command);
             }
@@ -62,6 +68,9 @@ impl Ranks {
                 .stderr(stderr);
             // An MPS client must drain before it dies. It learns of the keeper's death by its watch.
             isolate(&mut command, open_files, (!job.mps).then_some(Signal::KILL));
+            if !job.mps {
+                self.tethers.push(Tether::tie(&mut command)?);
+            }
             let child = command.spawn().map_err(|error| {
                 context(error, format_args!("cannot start {:?} as rank {rank}", job.program))
             })?;
@@ -92,6 +101,10 @@ impl Ranks {
             .filter(|&(rank, _)| self.statuses[rank - self.first].is_none())
     }
 
+    pub(super) fn any_started(&self) -> bool {
+        !self.pids.is_empty()
+    }
+
     pub(super) fn statuses(&self) -> Vec<ExitStatus> {
         self.statuses.iter().flatten().copied().collect()
     }
@@ -120,10 +133,10 @@ pub(super) fn shell_code(status: ExitStatus) -> u8 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
 }
 
-/// Makes room for two pipes and a socket for each rank, and gives the limit that was in force.
+/// Makes room for three pipes and a socket for each rank, and gives the limit that was in force.
 fn raise_open_files(ranks: usize) -> io::Result<Rlimit> {
     let limit = getrlimit(Resource::Nofile);
-    let needed = 3 * ranks as u64 + 32;
+    let needed = 4 * ranks as u64 + 32;
     if let Some(maximum) = limit.maximum.filter(|&maximum| maximum < needed) {
         let message =
             format!("{ranks} ranks need {needed} open files, but the limit (ulimit -Hn) is {maximum}");
