@@ -14,6 +14,7 @@ use crate::Outcome;
 use crate::job::Job;
 use crate::ledger::{Row, Stage, now};
 use crate::options::Options;
+use crate::program::Pace;
 
 /// How many steps the program goes on for once every rank has met the fault.
 const AFTERMATH: u64 = 40;
@@ -82,7 +83,11 @@ impl Conductor<'_> {
             self.dawdle(if case.link == Link::Memory { 8 } else { 60 });
         } else {
             self.job.await_stage(&all, Stage::Running)?;
-            self.dawdle(250);
+            // Some faults come while the ranks are still connecting.
+            let most = if case.program.pace == Pace::Tight { 12 } else { 120 };
+            let steps = if self.dice.u32(..5) == 0 { 0 } else { self.dice.u64(..most) };
+            self.await_step(steps)?;
+            self.dawdle(10);
         }
         self.strike()?;
 
@@ -105,6 +110,11 @@ impl Conductor<'_> {
         self.job.await_stage(&Vec::from_iter(case.ranks().filter(|&rank| case.lasts(rank))), Stage::Done)
     }
 
+    fn await_step(&self, number: u64) -> Outcome {
+        let has_come = |row: &Row| row.step.get() >= Some(number);
+        self.job.await_ranks(&[self.case.victim], &format!("come to step {number}"), has_come)
+    }
+
     /// Sleeps for up to so many milliseconds.
     fn dawdle(&mut self, most: u64) {
         thread::sleep(Duration::from_micros(self.dice.u64(..1000 * most)));
@@ -118,10 +128,7 @@ impl Conductor<'_> {
             Ok(send(signal)?)
         };
         match case.fault {
-            Fault::None => {
-                let far_enough = |row: &Row| row.step.get() >= Some(CALM_STEPS - AFTERMATH);
-                self.job.await_ranks(&[case.victim], "taken its steps", far_enough)?;
-            }
+            Fault::None => self.await_step(CALM_STEPS - AFTERMATH)?,
             Fault::Kill | Fault::KillInLoop | Fault::KillAtStart => signal_now(Signal::KILL)?,
             Fault::Stall | Fault::Freeze => signal_now(Signal::STOP)?,
             Fault::Close | Fault::Exit | Fault::Abort => ledger.cue.set_time(now()),

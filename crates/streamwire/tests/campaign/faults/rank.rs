@@ -104,6 +104,10 @@ impl Rank {
         }
         self.row().enter(Stage::Closing);
         patient.close()?;
+        if self.suffers(Fault::Abort) {
+            // It has not waited for its guests to let go, so those are never safe to give back.
+            player.forget_regions();
+        }
         player.reclaim_buffers();
         player.assert_no_late_write();
         Ok(())

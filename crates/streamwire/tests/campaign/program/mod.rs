@@ -185,6 +185,11 @@ impl<'a> Player<'a> {
         self.quarantines.iter_mut().for_each(Quarantine::seal_all);
     }
 
+    /// Lets go of the buffers that are still regions.
+    pub fn forget_regions(&mut self) {
+        self.quarantines.iter_mut().for_each(Quarantine::forget_regions);
+    }
+
     pub fn assert_no_late_write(&self) {
         self.quarantines.iter().for_each(Quarantine::inspect_all);
     }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use streamwire::Buffer;
+use streamwire::{Buffer, Error, ErrorKind};
 
 use crate::ledger::within;
 use crate::pattern::assert_same;
@@ -61,6 +61,12 @@ impl Quarantine {
             let failed = |error| panic!("a buffer of step {step} was never given back: {error:?}");
             buffer.write().unwrap_or_else(failed).fill(SEAL);
         }
+    }
+
+    pub fn forget_regions(&mut self) {
+        let is_region =
+            |error: Error| error.kind() == ErrorKind::Busy && error.to_string().contains("a region");
+        self.inmates.retain(|inmate| !inmate.buffer.write().is_err_and(is_region));
     }
 
     pub fn inspect_all(&self) {
