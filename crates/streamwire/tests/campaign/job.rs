@@ -7,7 +7,9 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, io};
 
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
+};
 use tempfile::TempDir;
 
 use crate::Outcome;
@@ -141,6 +143,8 @@ fn status_of(row: &Row) -> Option<ExitStatus> {
 
 /// What the launcher's process does.
 pub fn launch(ledger: &Ledger, ranks: usize, role: &[&str]) -> Outcome {
+    // A program has no end of its own, so it must not outlive its conductor.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
     let job = streamwire::launch::Job::new(env::current_exe()?, ranks).args(["--as"]).args(role);
     for (row, status) in ledger.rows.iter().zip(job.keep_going(true).run()?.statuses) {
         row.status.set(status.into_raw() as u64);

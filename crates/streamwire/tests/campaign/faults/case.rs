@@ -87,11 +87,12 @@ impl Case {
         };
         let mut dice = Rng::with_seed(number).fork();
         let ranks = dice.usize(3..=MAX_RANKS);
-        let pace = match fault {
-            Fault::KillInLoop => Pace::Tight,
-            Fault::Stall => Pace::Timed,
-            _ => Pace::Varied,
+        let tight = match fault {
+            Fault::KillInLoop => true,
+            Fault::None | Fault::Kill | Fault::KillAtStart => false,
+            _ => dice.u32(..3) == 0,
         };
+        let pace = Pace { tight, timed: fault == Fault::Stall };
         let victim = dice.usize(..ranks);
         Self { number, fault, link, victim, program: Program { seed: number, ranks, pace, star: victim } }
     }
@@ -157,7 +158,7 @@ impl Case {
             Link::Mixed => config.host = Some(format!("host {}", self.host(rank))),
         }
         config.peer_timeout = Some(self.peer_timeout());
-        config.timeout = (self.program.pace == Pace::Timed).then_some(TIMEOUT);
+        config.timeout = self.program.pace.timed.then_some(TIMEOUT);
         config.single_copy = dice.u32(..5) != 0;
         config.progress = if dice.u32(..8) == 0 { Progress::Strict } else { Progress::Fast };
         config.zero_copy = if dice.u32(..3) == 0 { ZeroCopy::On } else { ZeroCopy::Auto };

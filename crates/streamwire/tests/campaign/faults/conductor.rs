@@ -14,7 +14,6 @@ use crate::Outcome;
 use crate::job::Job;
 use crate::ledger::{Row, Stage, now};
 use crate::options::Options;
-use crate::program::Pace;
 
 /// How many steps the program goes on for once every rank has met the fault.
 const AFTERMATH: u64 = 40;
@@ -24,6 +23,8 @@ const CALM_STEPS: u64 = 150;
 /// What a case that has passed has measured.
 pub struct Findings {
     pub detections: Vec<Duration>,
+    /// The fault has failed `init`.
+    pub at_init: bool,
     pub steps: u64,
     pub checked: u64,
 }
@@ -56,6 +57,7 @@ fn conclude(case: Case, job: &mut Job) -> Outcome<Findings> {
     let witnesses = job.rows().iter().enumerate().filter(|&(rank, _)| case.lasts(rank));
     Ok(Findings {
         detections: witnesses.filter_map(|(_, row)| row.detection.time()).collect(),
+        at_init: job.rows().iter().all(|row| row.step.get().is_none()),
         steps: job.ledger.steps(),
         checked: job.rows().iter().filter_map(|row| row.checked.get()).sum(),
     })
@@ -79,12 +81,15 @@ impl Conductor<'_> {
         let (case, ledger) = (self.case, &self.job.ledger);
         let all = Vec::from_iter(case.ranks());
         if case.fault == Fault::KillAtStart {
-            self.job.await_stage(&all, Stage::Joining)?;
-            self.dawdle(if case.link == Link::Memory { 8 } else { 60 });
+            self.job.await_stage(
+                if self.dice.bool() { &all } else { &all[case.victim..][..1] },
+                Stage::Joining,
+            )?;
+            self.dawdle(if case.link == Link::Memory { 4 } else { 40 });
         } else {
             self.job.await_stage(&all, Stage::Running)?;
             // Some faults come while the ranks are still connecting.
-            let most = if case.program.pace == Pace::Tight { 12 } else { 120 };
+            let most = if case.program.pace.tight { 12 } else { 120 };
             let steps = if self.dice.u32(..5) == 0 { 0 } else { self.dice.u64(..most) };
             self.await_step(steps)?;
             self.dawdle(10);

@@ -32,6 +32,9 @@ pub fn campaign(cases: &[Case], options: &Options) -> Outcome {
     }
     let sum = |figure: fn(&Findings) -> u64| outcomes.iter().flatten().map(figure).sum::<u64>();
     let (steps, checked) = (sum(|findings| findings.steps), sum(|findings| findings.checked) >> 20);
-    println!("\nThe cases that passed took {steps} steps, and checked {checked} MiB.");
+    let at_init = sum(|findings| findings.at_init.into());
+    println!(
+        "\nThe cases that passed took {steps} steps and checked {checked} MiB. In {at_init}, init was hit."
+    );
     report::verdict(&outcomes)
 }

@@ -39,15 +39,16 @@ pub fn live(case: Case, ledger: &'static Page, own: usize, slack: Duration) -> O
     let before = Usage::of("self")?;
     let began = now();
     rank.row().enter(Stage::Joining);
-    match streamwire::init_with(&config) {
+    let keeps_memory = match streamwire::init_with(&config) {
         Ok(comm) => rank.take_part(comm)?,
         Err(error) => {
             let is_due = case.fault == Fault::KillAtStart && error.kind() == PeerLost;
             assert!(is_due, "init has failed: {error:?}");
             rank.note_detection(&error, began);
+            false
         }
-    }
-    let is_clean = || Usage::of("self").is_ok_and(|after| !after.holds_more_than(&before));
+    };
+    let is_clean = || keeps_memory || Usage::of("self").is_ok_and(|after| !after.holds_more_than(&before));
     assert!(within(WINDING_DOWN, is_clean), "a leak: {before:?} has become {:?}", Usage::of("self")?);
     rank.row().enter(Stage::Done);
     if !case.lasts(own) {
@@ -66,7 +67,8 @@ impl Rank {
         self.own == self.case.victim && self.case.fault == fault
     }
 
-    fn take_part(&self, comm: Comm) -> Outcome {
+    /// Says whether the library has had to keep some memory for good.
+    fn take_part(&self, comm: Comm) -> Outcome<bool> {
         let mut player =
             Player::new(&comm, self.ledger, self.case.program.pace, self.case.companions(self.own))?;
         self.row().enter(Stage::Running);
@@ -104,13 +106,11 @@ impl Rank {
         }
         self.row().enter(Stage::Closing);
         patient.close()?;
-        if self.suffers(Fault::Abort) {
-            // It has not waited for its guests to let go, so those are never safe to give back.
-            player.forget_regions();
-        }
+        // An abort does not wait for the guests of a region to let go, so that is never safe to give back.
+        let keeps_memory = self.suffers(Fault::Abort) && player.forget_regions() > 0;
         player.reclaim_buffers();
         player.assert_no_late_write();
-        Ok(())
+        Ok(keeps_memory)
     }
 
     fn play(&self, player: &mut Player<'_>) {
@@ -145,6 +145,12 @@ impl Rank {
             // The victim has done its part, and so owes nothing.
             _ if self.ledger.departure.get().is_some_and(|first| step.number < first) => {
                 step.has_wildcard() && kind == PeerLost
+            }
+            // While one thread of the victim aborts, the other has an error and drops what it holds.
+            Fault::Abort
+                if says(Aborted, "has freed its request") || says(Closed, "has closed the region") =>
+            {
+                true
             }
             _ if step.cast.len() > 2 => matches!(kind, PeerLost | Aborted) || *deserted && kind == Timeout,
             _ => kind == PeerLost || says(Aborted, "queued behind a failure"),

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use streamwire::{ANY, ErrorKind, Permission, Receipt, Request, Result, Status, Stream, StreamRequest};
 
-use super::Pace;
 use super::turn::{Slab, Turn};
 
 /// A transfer whose call has returned.
@@ -76,13 +75,35 @@ pub fn window(turn: &mut Turn<'_>) -> Result<()> {
                 _ => Ok(()),
             }));
             // A receive that is withdrawn leaves its message to the next one with its tag.
-            if turn.pace == Pace::Timed {
+            if turn.pace.timed {
                 outcome.clone()?;
             }
         }
         outcome?;
     }
     turn.settle()
+}
+
+/// Nonblocking calls on borrowed memory, after which the message is copied.
+pub fn scope(turn: &mut Turn<'_>) -> Result<()> {
+    if turn.pace.timed {
+        return exchange(turn);
+    }
+    let (comm, peer, tag, len) = (turn.comm, turn.peer(), turn.tag(0), turn.len());
+    let (data, into, copy) = (turn.contiguous(len)?, turn.contiguous(len)?, turn.slab(len)?);
+    for round in 0..turn.rounds() {
+        turn.fill(&data, round)?;
+        let (sent, mut received) = (data.view.read()?, into.view.write()?);
+        comm.scope(|scope| {
+            let mut requests =
+                [scope.irecv(&mut received[..], peer, tag)?, scope.isend(&sent[..], peer, tag)?];
+            std::iter::from_fn(|| streamwire::wait_any(&mut requests))
+                .try_for_each(|(_, status)| status.map(drop))
+        })?;
+        comm.copy(&received[..], &copy.view)?;
+        turn.check(&copy, &turn.message(peer, round, len))?;
+    }
+    Ok(())
 }
 
 /// The receiver learns the length from a probe.
@@ -144,7 +165,7 @@ pub fn gather(turn: &mut Turn<'_>) -> Result<()> {
                 due.iter().position(|&rank| Some(rank) == status.source).expect("a sender that is due");
             turn.check_message(&slab, status, (due.swap_remove(place), 0), len)
         }));
-        if turn.pace == Pace::Timed {
+        if turn.pace.timed {
             outcome.clone()?;
         }
     }
@@ -152,7 +173,7 @@ pub fn gather(turn: &mut Turn<'_>) -> Result<()> {
         let slab = turn.slab(len)?;
         let status = turn.comm.recv(&slab.view, sender, tag);
         outcome = outcome.and(status.and_then(|status| turn.check_message(&slab, status, (sender, 0), len)));
-        if turn.pace == Pace::Timed {
+        if turn.pace.timed {
             outcome.clone()?;
         }
     }

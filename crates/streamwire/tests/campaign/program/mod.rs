@@ -22,13 +22,12 @@ use self::quarantine::Quarantine;
 use self::turn::Turn;
 use crate::ledger::{Page, now};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pace {
-    Varied,
-    /// Many rounds of short transfers, all with this program's star, so that it is nearly always inside the library.
-    Tight,
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// Many rounds of short transfers, all with the program's star, which is then nearly always inside the library.
+    pub tight: bool,
     /// Every call has a timeout.
-    Timed,
+    pub timed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,8 +53,9 @@ const fn activity(
     Activity { name, run, cast, weight }
 }
 
-static ACTIVITIES: [Activity; 15] = [
+static ACTIVITIES: [Activity; 16] = [
     activity("window", messages::window, Cast::Two, 8),
+    activity("scope", messages::scope, Cast::Two, 1),
     activity("probe", messages::probe, Cast::Two, 1),
     activity("exchange", messages::exchange, Cast::Two, 2),
     activity("ring", messages::ring, Cast::Several, 1),
@@ -100,7 +100,7 @@ impl Program {
         let mut cast = Vec::from_iter(0..self.ranks);
         dice.shuffle(&mut cast);
         cast.truncate(count);
-        if self.pace == Pace::Tight && !cast.contains(&self.star) {
+        if self.pace.tight && !cast.contains(&self.star) {
             cast[dice.usize(..count)] = self.star;
         }
         Step { number, activity, cast, dice }
@@ -185,9 +185,9 @@ impl<'a> Player<'a> {
         self.quarantines.iter_mut().for_each(Quarantine::seal_all);
     }
 
-    /// Lets go of the buffers that are still regions.
-    pub fn forget_regions(&mut self) {
-        self.quarantines.iter_mut().for_each(Quarantine::forget_regions);
+    /// Lets go of the buffers that are still regions, and counts them.
+    pub fn forget_regions(&mut self) -> usize {
+        self.quarantines.iter_mut().map(Quarantine::forget_regions).sum()
     }
 
     pub fn assert_no_late_write(&self) {

@@ -63,10 +63,12 @@ impl Quarantine {
         }
     }
 
-    pub fn forget_regions(&mut self) {
+    pub fn forget_regions(&mut self) -> usize {
         let is_region =
             |error: Error| error.kind() == ErrorKind::Busy && error.to_string().contains("a region");
+        let before = self.inmates.len();
         self.inmates.retain(|inmate| !inmate.buffer.write().is_err_and(is_region));
+        before - self.inmates.len()
     }
 
     pub fn inspect_all(&self) {

@@ -73,7 +73,7 @@ pub fn partitioned(turn: &mut Turn<'_>) -> Result<()> {
         }
         turn.start(&request)?;
         // Polling has no timeout.
-        if on.is_some() || turn.comm.config().timeout.is_none() {
+        if on.is_some() || !turn.pace.timed {
             match on {
                 Some(on) => on.parrived(&request, order[0]).and_then(|()| turn.settle())?,
                 None => {

@@ -66,7 +66,7 @@ impl Turn<'_> {
 
     /// An inline, eager or long length, or one at the edge between them.
     pub fn len(&mut self) -> usize {
-        match self.shared.u32(..if self.pace == Pace::Tight { 15 } else { 20 }) {
+        match self.shared.u32(..if self.pace.tight { 15 } else { 20 }) {
             0..6 => self.shared.usize(1..=1024),
             6..10 => self.shared.usize(1025..=16 << 10),
             10..13 => [1, 1024, 1025, 16 << 10, (16 << 10) + 1][self.shared.usize(..5)],
@@ -77,12 +77,12 @@ impl Turn<'_> {
     }
 
     pub fn rounds(&mut self) -> usize {
-        if self.pace == Pace::Tight { 150 } else { self.shared.usize(1..4) }
+        if self.pace.tight { 150 } else { self.shared.usize(1..4) }
     }
 
     /// Whether to make a call on borrowed memory. That cannot time out while a stopped peer is copying.
     pub fn borrows(&mut self) -> bool {
-        self.pace != Pace::Timed && self.stream.is_none() && self.own.bool()
+        !self.pace.timed && self.stream.is_none() && self.own.bool()
     }
 
     /// A blank buffer in ordinary or shared memory.
@@ -149,7 +149,7 @@ impl Turn<'_> {
     /// Waits for what is queued on the stream, if there is one.
     pub fn settle(&self) -> Result<()> {
         let Some(stream) = &self.stream else { return Ok(()) };
-        if self.pace == Pace::Timed {
+        if self.pace.timed {
             // A stream stays parked while a stopped peer is in one of its buffers, but the failure is due at once.
             let (through, mut outcome) = (Arc::new(AtomicBool::new(false)), Ok(()));
             let flag = Arc::clone(&through);
@@ -170,7 +170,7 @@ impl Turn<'_> {
 
     /// Runs `calls` until one of `ranks` deserts. That never ends a wait for a rank that is lost, nor one with a timeout.
     pub fn unless_deserted<T>(&mut self, ranks: &[usize], calls: impl FnOnce(&mut Self) -> T) -> T {
-        let watched = ranks.iter().filter(|rank| self.companions.contains(rank) && self.pace != Pace::Timed);
+        let watched = ranks.iter().filter(|rank| self.companions.contains(rank) && !self.pace.timed);
         let rows = watched.map(|&rank| &self.ledger.rows[rank]).collect();
         vigil::keep(rows, self.step, || calls(self))
     }
