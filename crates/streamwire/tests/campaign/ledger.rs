@@ -60,6 +60,15 @@ impl Entry {
         self.set(self.get().unwrap_or(0) + more);
     }
 
+    pub fn lower_to(&self, value: u64) {
+        let lower = |old| (old == 0 || value < old).then_some(value + 1);
+        let _ = self.0.fetch_update(SeqCst, SeqCst, lower);
+    }
+
+    pub fn take(&self) -> Option<u64> {
+        self.0.swap(0, SeqCst).checked_sub(1)
+    }
+
     pub fn time(&self) -> Option<Duration> {
         self.get().map(Duration::from_nanos)
     }
@@ -93,6 +102,8 @@ pub struct Row {
     pub detection: Entry,
     /// The bytes that it has received and found right.
     pub checked: Entry,
+    /// The least that its heap has held between two steps, since this was last taken.
+    pub heap: Entry,
     /// Its wait status, which the launcher writes.
     pub status: Entry,
     /// The steps in which it has left others waiting.

@@ -4,6 +4,7 @@
 //! it starts copies of itself as launchers and ranks.
 
 mod faults;
+mod heap;
 mod job;
 mod ledger;
 mod options;

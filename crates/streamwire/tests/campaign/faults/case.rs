@@ -90,6 +90,7 @@ impl Case {
         let tight = match fault {
             Fault::KillInLoop => true,
             Fault::None | Fault::Kill | Fault::KillAtStart => false,
+            Fault::Stall => dice.bool(),
             _ => dice.u32(..3) == 0,
         };
         let pace = Pace { tight, timed: fault == Fault::Stall };
@@ -128,6 +129,15 @@ impl Case {
     pub fn lasts(&self, rank: usize) -> bool {
         use Fault::{Cut, Freeze, None, Pause, Stall};
         rank != self.victim || matches!(self.fault, None | Pause | Stall | Freeze | Cut)
+    }
+
+    /// The signal that the victim sends itself, if it is not the conductor that does.
+    pub fn ambush(&self) -> Option<libc::c_int> {
+        match self.fault {
+            Fault::KillInLoop => Some(libc::SIGKILL),
+            Fault::Stall if self.program.pace.tight => Some(libc::SIGSTOP),
+            _ => None,
+        }
     }
 
     pub fn peer_timeout(&self) -> Duration {

@@ -12,13 +12,16 @@ use super::case::{Case, Fault, Link};
 use super::hosts::Hosts;
 use crate::Outcome;
 use crate::job::Job;
-use crate::ledger::{Row, Stage, now};
+use crate::ledger::{Row, Stage, now, within};
 use crate::options::Options;
 
 /// How many steps the program goes on for once every rank has met the fault.
 const AFTERMATH: u64 = 40;
 /// The length of a program that has no fault.
 const CALM_STEPS: u64 = 150;
+
+/// A slow machine takes fewer steps before the fault.
+const LONGEST_PRELUDE: Duration = Duration::from_secs(1);
 
 /// What a case that has passed has measured.
 pub struct Findings {
@@ -91,7 +94,7 @@ impl Conductor<'_> {
             // Some faults come while the ranks are still connecting.
             let most = if case.program.pace.tight { 12 } else { 120 };
             let steps = if self.dice.u32(..5) == 0 { 0 } else { self.dice.u64(..most) };
-            self.await_step(steps)?;
+            within(LONGEST_PRELUDE, || self.job.rows()[case.victim].step.get() >= Some(steps));
             self.dawdle(10);
         }
         self.strike()?;
@@ -115,11 +118,6 @@ impl Conductor<'_> {
         self.job.await_stage(&Vec::from_iter(case.ranks().filter(|&rank| case.lasts(rank))), Stage::Done)
     }
 
-    fn await_step(&self, number: u64) -> Outcome {
-        let has_come = |row: &Row| row.step.get() >= Some(number);
-        self.job.await_ranks(&[self.case.victim], &format!("come to step {number}"), has_come)
-    }
-
     /// Sleeps for up to so many milliseconds.
     fn dawdle(&mut self, most: u64) {
         thread::sleep(Duration::from_micros(self.dice.u64(..1000 * most)));
@@ -133,7 +131,14 @@ impl Conductor<'_> {
             Ok(send(signal)?)
         };
         match case.fault {
-            Fault::None => self.await_step(CALM_STEPS - AFTERMATH)?,
+            Fault::None => {
+                let has_come = |row: &Row| row.step.get() >= Some(CALM_STEPS - AFTERMATH);
+                self.job.await_ranks(&[case.victim], "taken its steps", has_come)?;
+            }
+            _ if case.ambush().is_some() => {
+                ledger.cue.set_time(now());
+                self.job.await_ranks(&[case.victim], "struck", |_| ledger.struck.get().is_some())?;
+            }
             Fault::Kill | Fault::KillInLoop | Fault::KillAtStart => signal_now(Signal::KILL)?,
             Fault::Stall | Fault::Freeze => signal_now(Signal::STOP)?,
             Fault::Close | Fault::Exit | Fault::Abort => ledger.cue.set_time(now()),

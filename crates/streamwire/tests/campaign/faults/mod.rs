@@ -1,5 +1,6 @@
 //! The fault campaign: random programs in which a rank is killed, leaves, is stopped or is cut off.
 
+mod ambush;
 pub mod case;
 pub mod conductor;
 pub mod hosts;

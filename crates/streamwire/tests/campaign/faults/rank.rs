@@ -6,12 +6,13 @@ use std::time::Duration;
 use streamwire::ErrorKind::{Aborted, Closed, PeerLost, Timeout};
 use streamwire::{Buffer, Comm, Error};
 
+use super::ambush;
 use super::case::{Case, Fault, Link};
-use crate::Outcome;
 use crate::ledger::{Page, Row, Stage, now, until, within};
 use crate::pattern::{assert_same, pattern};
 use crate::program::{Player, Setback, Step};
 use crate::usage::Usage;
+use crate::{Outcome, heap};
 
 /// Tags that no step has.
 const NEVER: u32 = u32::MAX - 1;
@@ -35,6 +36,9 @@ pub fn live(case: Case, ledger: &'static Page, own: usize, slack: Duration) -> O
     if case.link != Link::Memory {
         // UCX keeps what it sets up on being loaded.
         streamwire::ucx(&config)?;
+    }
+    if case.fault == Fault::None {
+        heap::keep_no_long_blocks();
     }
     let before = Usage::of("self")?;
     let began = now();
@@ -116,8 +120,14 @@ impl Rank {
     fn play(&self, player: &mut Player<'_>) {
         let leaves_by_itself = self.suffers(Fault::Close) || self.suffers(Fault::Exit);
         for number in (0..).take_while(|&number| self.ledger.admits(number)) {
-            if leaves_by_itself && self.ledger.cue.get().is_some() {
+            self.row().heap.lower_to(heap::in_use());
+            let is_cued = self.own == self.case.victim && self.ledger.cue.get().is_some();
+            if leaves_by_itself && is_cued {
                 return self.ledger.departure.set(number);
+            }
+            if let Some(signal) = self.case.ambush().filter(|_| is_cued) {
+                let delay = Duration::from_micros(self.ledger.cue.get().unwrap_or(0) % 8000);
+                ambush::lay(self.ledger, signal, delay).expect("a timer");
             }
             let (step, mut is_out) = (self.case.program.step(number), false);
             player.take(&step, |setback, began| {

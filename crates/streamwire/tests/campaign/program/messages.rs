@@ -1,8 +1,10 @@
 //! Steps of plain messages.
 
+use std::thread;
 use std::time::Duration;
 
-use streamwire::{ANY, ErrorKind, Permission, Receipt, Request, Result, Status, Stream, StreamRequest};
+use streamwire::{ANY, Buffer, ErrorKind, Permission};
+use streamwire::{Receipt, Request, Result, Status, Stream, StreamRequest};
 
 use super::turn::{Slab, Turn};
 
@@ -82,6 +84,54 @@ pub fn window(turn: &mut Turn<'_>) -> Result<()> {
         outcome?;
     }
     turn.settle()
+}
+
+/// Many messages just past the inline limit, whose sender does nothing but match them against posted receives.
+pub fn flood(turn: &mut Turn<'_>) -> Result<()> {
+    const LEN: usize = 1025;
+    const COUNT: usize = 300;
+    let (comm, peer, bytes) = (turn.comm, turn.peer(), turn.message(turn.cast[0], 0, LEN + COUNT));
+    let (tag, go) = (turn.tag(0), turn.tag(1));
+    let (data, into) =
+        (Buffer::from(bytes.clone()), Vec::from_iter((0..COUNT).map(|_| Buffer::from(vec![0u8; LEN]))));
+    turn.buffers.extend([&data, &into[COUNT - 1]].map(Buffer::clone));
+    for _ in 0..turn.rounds().div_ceil(15) {
+        if turn.leads() {
+            comm.recv(&mut [0u8; 0], peer, go)?;
+            // On a stream, even these are matched by their sender.
+            let stream = turn.any_stream()?;
+            (0..COUNT)
+                .try_for_each(|index| comm.on(&stream).send(&data.slice(index..index + LEN)?, peer, tag))?;
+            turn.settle()?;
+            continue;
+        }
+        let requests = into.iter().map(|buffer| comm.irecv(buffer, peer, tag)).collect::<Result<Vec<_>>>()?;
+        comm.send(&[0u8; 0], peer, go)?;
+        for (index, (request, buffer)) in requests.into_iter().zip(&into).enumerate() {
+            request.wait()?;
+            turn.check_bytes(&buffer.read()?, &bytes[index..index + LEN]);
+            buffer.write()?.fill(0);
+        }
+    }
+    Ok(())
+}
+
+/// A receive that is matched, and may time out while its sender's stream is held up or copying.
+pub fn overdue(turn: &mut Turn<'_>) -> Result<()> {
+    let (comm, peer, tag, len) = (turn.comm, turn.peer(), turn.tag(0), turn.len());
+    let (slab, delay) = (turn.slab(len)?, Duration::from_micros(turn.own.u64(..2000)));
+    if turn.leads() {
+        turn.fill(&slab, 0)?;
+        let stream = turn.any_stream()?;
+        stream.run((), move |()| thread::sleep(delay))?;
+        comm.on(&stream).send(&slab.view, peer, tag)?;
+        return excuse(turn.settle(), ErrorKind::Aborted);
+    }
+    comm.probe(peer, tag)?;
+    match comm.irecv(&slab.view, peer, tag)?.with_timeout(delay).wait() {
+        Ok(status) => turn.check_message(&slab, status, (peer, 0), len),
+        Err(error) => excuse(Err(error), ErrorKind::Timeout),
+    }
 }
 
 /// Nonblocking calls on borrowed memory, after which the message is copied.
@@ -182,8 +232,7 @@ pub fn gather(turn: &mut Turn<'_>) -> Result<()> {
 
 /// Each rank's stream receives from the rank before it, computes, and sends the result on, with no look by the host.
 pub fn relay(turn: &mut Turn<'_>) -> Result<()> {
-    let stream = turn.stream.clone().map_or_else(streamwire::CpuStream::new, Ok)?;
-    turn.stream = Some(stream.clone());
+    let stream = turn.any_stream()?;
     let (on, tag, len, place) = (turn.comm.on(&stream), turn.tag(0), turn.len(), turn.place);
     let (input, output) = (turn.contiguous(len)?, turn.contiguous(len)?);
     let (from, to) =

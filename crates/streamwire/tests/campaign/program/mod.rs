@@ -53,9 +53,11 @@ const fn activity(
     Activity { name, run, cast, weight }
 }
 
-static ACTIVITIES: [Activity; 16] = [
+static ACTIVITIES: [Activity; 18] = [
+    activity("flood", messages::flood, Cast::Two, 1),
     activity("window", messages::window, Cast::Two, 8),
     activity("scope", messages::scope, Cast::Two, 1),
+    activity("overdue", messages::overdue, Cast::Two, 1),
     activity("probe", messages::probe, Cast::Two, 1),
     activity("exchange", messages::exchange, Cast::Two, 2),
     activity("ring", messages::ring, Cast::Several, 1),
@@ -92,6 +94,8 @@ impl Program {
         let mut dice = Rng::with_seed(Rng::with_seed(self.seed).u64(..) ^ number).fork();
         let weighted = ACTIVITIES.iter().flat_map(|one| std::iter::repeat_n(one, one.weight));
         let activity = dice.choice(Vec::from_iter(weighted)).expect("there are activities");
+        let floods = self.pace.tight && dice.u32(..3) == 0;
+        let activity = if floods { &ACTIVITIES[0] } else { activity };
         let count = match activity.cast {
             Cast::Two => 2,
             Cast::Several => dice.usize(3..=self.ranks),
@@ -102,6 +106,9 @@ impl Program {
         cast.truncate(count);
         if self.pace.tight && !cast.contains(&self.star) {
             cast[dice.usize(..count)] = self.star;
+        }
+        if floods && cast[0] != self.star {
+            cast.reverse();
         }
         Step { number, activity, cast, dice }
     }

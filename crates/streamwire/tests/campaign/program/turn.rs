@@ -80,6 +80,12 @@ impl Turn<'_> {
         if self.pace.tight { 150 } else { self.shared.usize(1..4) }
     }
 
+    /// For a step that needs a stream.
+    pub fn any_stream(&mut self) -> Result<CpuStream> {
+        let stream = self.stream.take().map_or_else(CpuStream::new, Ok)?;
+        Ok(self.stream.insert(stream).clone())
+    }
+
     /// Whether to make a call on borrowed memory. That cannot time out while a stopped peer is copying.
     pub fn borrows(&mut self) -> bool {
         !self.pace.timed && self.stream.is_none() && self.own.bool()
