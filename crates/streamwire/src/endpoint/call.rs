@@ -113,8 +113,11 @@ impl State {
         // A thread's part of a channel's message now only has to be staged, and failing it would lose the message.
         let is_staging = entry.what.sends && entry.behind.is_empty() && Traffic::Part.is_in(entry.context);
         let deadline = entry.deadline.filter(|_| !is_staging);
+        self.made += 1;
         let id = self.ops.insert(Op {
             what: entry.what,
+            serial: self.made,
+            span: self.tracer.as_ref().map(|tracer| tracer.begin_entry(entry)),
             group: entry.group.clone(),
             form: entry.form,
             bytes: entry.bytes.clone(),
@@ -135,6 +138,9 @@ impl State {
             active: false,
             over: false,
         }) as OpId;
+        if status.is_some() {
+            self.trace_match(id);
+        }
         if let Some(deadline) = deadline {
             let attended = entry.form == Form { order: Order::Host, blocking: true };
             endpoint.watch_deadline(self, deadline, attended);
@@ -299,9 +305,14 @@ impl Endpoint {
         let call = Call { name: "send", stream: None, blocking: true, deadline, context: key.context };
         let what = call.operation(&None, true, Some(rank), Some(key.tag));
         // The caller is returning an error already. A peer that cannot be told finds out when this rank closes.
-        if let Ok(Some(peer)) = self.connect(rank, deadline.filter(|&deadline| deadline > Instant::now())) {
-            let _ = self
-                .persist(what, deadline, false, &mut None, |state| state.try_send_failure(self, peer, key));
-        }
+        let _ = self.connect(rank, deadline);
+        let _ = self.persist(what, deadline, false, &mut None, |state| match self.peer(rank) {
+            Some(peer) => state.try_send_failure(self, peer, key),
+            None => {
+                let channel = state.channel(rank);
+                channel.untold.extend((!channel.fate.is_gone()).then_some(key));
+                Ok(())
+            }
+        });
     }
 }
