@@ -120,7 +120,6 @@ impl Rank {
     fn play(&self, player: &mut Player<'_>) {
         let leaves_by_itself = self.suffers(Fault::Close) || self.suffers(Fault::Exit);
         for number in (0..).take_while(|&number| self.ledger.admits(number)) {
-            self.row().heap.lower_to(heap::in_use());
             let is_cued = self.own == self.case.victim && self.ledger.cue.get().is_some();
             if leaves_by_itself && is_cued {
                 return self.ledger.departure.set(number);

@@ -94,7 +94,7 @@ pub fn flood(turn: &mut Turn<'_>) -> Result<()> {
     let (tag, go) = (turn.tag(0), turn.tag(1));
     let (data, into) =
         (Buffer::from(bytes.clone()), Vec::from_iter((0..COUNT).map(|_| Buffer::from(vec![0u8; LEN]))));
-    turn.buffers.extend([&data, &into[COUNT - 1]].map(Buffer::clone));
+    turn.buffers.extend([&data, &into[COUNT - 1]].map(|buffer| (buffer.clone(), true)));
     for _ in 0..turn.rounds().div_ceil(15) {
         if turn.leads() {
             comm.recv(&mut [0u8; 0], peer, go)?;
@@ -124,8 +124,8 @@ pub fn overdue(turn: &mut Turn<'_>) -> Result<()> {
         turn.fill(&slab, 0)?;
         let stream = turn.any_stream()?;
         stream.run((), move |()| thread::sleep(delay))?;
-        comm.on(&stream).send(&slab.view, peer, tag)?;
-        return excuse(turn.settle(), ErrorKind::Aborted);
+        let queued = comm.on(&stream).send(&slab.view, peer, tag);
+        return excuse(queued.and(turn.settle()), ErrorKind::Aborted);
     }
     comm.probe(peer, tag)?;
     match comm.irecv(&slab.view, peer, tag)?.with_timeout(delay).wait() {

@@ -20,6 +20,7 @@ use streamwire::{Comm, CpuStream, Error, Result};
 
 use self::quarantine::Quarantine;
 use self::turn::Turn;
+use crate::heap;
 use crate::ledger::{Page, now};
 
 #[derive(Clone, Copy)]
@@ -185,6 +186,8 @@ impl<'a> Player<'a> {
             while self.comm.check().is_err() {}
         }
         self.quarantines[usize::from(failed)].admit(step.number, turn.buffers);
+        let kept: u64 = self.quarantines.iter().map(Quarantine::heap).sum();
+        self.ledger.rows[own].heap.lower_to(heap::in_use().saturating_sub(kept));
     }
 
     /// Waits until the library has given every buffer back.

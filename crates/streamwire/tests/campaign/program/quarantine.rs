@@ -16,6 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 struct Inmate {
     buffer: Buffer<u8>,
+    on_heap: bool,
     step: u64,
     sealed: bool,
 }
@@ -44,8 +45,13 @@ impl Quarantine {
         Self { inmates: VecDeque::new(), room }
     }
 
-    pub fn admit(&mut self, step: u64, buffers: Vec<Buffer<u8>>) {
-        self.inmates.extend(buffers.into_iter().map(|buffer| Inmate { buffer, step, sealed: false }));
+    pub fn admit(&mut self, step: u64, buffers: Vec<(Buffer<u8>, bool)>) {
+        self.inmates.extend(buffers.into_iter().map(|(buffer, on_heap)| Inmate {
+            buffer,
+            on_heap,
+            step,
+            sealed: false,
+        }));
         self.inmates.iter_mut().for_each(|inmate| _ = inmate.seal());
         while self.inmates.len() > self.room
             && let Some(oldest) = self.inmates.iter().position(|inmate| inmate.sealed)
@@ -69,6 +75,12 @@ impl Quarantine {
         let before = self.inmates.len();
         self.inmates.retain(|inmate| !inmate.buffer.write().is_err_and(is_region));
         before - self.inmates.len()
+    }
+
+    /// The bytes of the heap that it keeps in use. A buffer that has not been given back is the library's to answer for.
+    pub fn heap(&self) -> u64 {
+        let kept = self.inmates.iter().filter(|inmate| inmate.on_heap && inmate.sealed);
+        kept.map(|inmate| inmate.buffer.len() as u64).sum()
     }
 
     pub fn inspect_all(&self) {

@@ -37,7 +37,8 @@ pub struct Turn<'a> {
     pub own: Rng,
     /// Where this rank queues its calls, if not on its thread.
     pub stream: Option<CpuStream>,
-    pub buffers: Vec<Buffer<u8>>,
+    /// Each with whether it is on the heap.
+    pub buffers: Vec<(Buffer<u8>, bool)>,
 }
 
 impl Turn<'_> {
@@ -93,9 +94,10 @@ impl Turn<'_> {
 
     /// A blank buffer in ordinary or shared memory.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer<u8>> {
-        let buffer = if self.own.bool() { self.comm.alloc(len, Memory::Host)? } else { vec![0; len].into() };
+        let on_heap = self.own.bool();
+        let buffer = if on_heap { vec![0; len].into() } else { self.comm.alloc(len, Memory::Host)? };
         buffer.write()?.fill(BLANK);
-        self.buffers.push(buffer.clone());
+        self.buffers.push((buffer.clone(), on_heap));
         Ok(buffer)
     }
 
