@@ -406,3 +406,13 @@ def test_another_thread_can_abort_a_wait():
     done = run(program, 2)
     assert (done.returncode, done.stderr) == (0, "")
     assert sorted(done.stdout.splitlines()) == ["0 Closed", "1 PeerLost"]
+
+
+def test_wait_any_on_a_channel_has_the_default_timeout():
+    program = """
+        try:
+            sw.wait_any([sw.init(timeout=0.1).channel(0)])
+        except sw.Timeout:
+            print("late")
+    """
+    assert_clean(run(program), "late\n")

@@ -2,7 +2,7 @@
 //!
 //! The board lets a sender learn, inside its own call, whether the receive came first.
 //!
-//! 1. Everything on the board is read and written under its lock.
+//! 1. Everything on the board is read and written under its lock, except by [`Board::revoke`].
 //! 2. Only the owner links and unlinks entries. A sender only claims them, with one store, so it may die
 //!    holding the lock and leave nothing to repair.
 //! 3. The owner takes envelopes from its rings under the lock. Before it posts a receive, it empties every
@@ -101,6 +101,12 @@ impl Board {
     /// The rank that holds the lock.
     pub fn holder(&self) -> Option<u32> {
         self.lock.load(Relaxed).checked_sub(1)
+    }
+
+    /// For an owner that cannot get the lock: keeps senders from finding an entry. One that has found it already may
+    /// still claim it.
+    pub fn revoke(&self, index: u32) {
+        let _ = self.entries[index as usize].claimant.compare_exchange(0, u32::MAX, Relaxed, Relaxed);
     }
 
     /// Frees the lock if `rank`, which has died, holds it (rule 2). The caller has seen the death, and so the dead

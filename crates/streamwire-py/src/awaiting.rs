@@ -192,6 +192,15 @@ pub fn wait_any(items: &Bound<'_, PyAny>, timeout: Option<Timeout>) -> PyResult<
         Waitable::Persistent(request) => request.get().is_over(waker),
         Waitable::Channel(channel) => channel.get().poll(waker),
     };
+    // A request has its own call's timeout.
+    let default = || {
+        open.iter().find_map(|(_, item)| match item {
+            Waitable::Request(_) => None,
+            Waitable::Persistent(request) => request.get().default_timeout(),
+            Waitable::Channel(channel) => channel.get().default_timeout(),
+        })
+    };
+    let timeout = timeout.or_else(|| Some(Timeout(default())));
     let (index, outcome) = call(py, || {
         block_on("wait_any", timeout, |waker| {
             Ok(open

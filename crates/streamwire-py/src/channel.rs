@@ -234,6 +234,10 @@ impl Channel {
         Ok(lane.poll(waker.as_ref()))
     }
 
+    pub fn default_timeout(&self) -> Option<Duration> {
+        self.end.get().ok()?.limit(None)
+    }
+
     /// Receives the next message, or gives `None` if that would have to wait and `waits` is false.
     fn receive<'py>(
         &self,

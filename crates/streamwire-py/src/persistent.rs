@@ -189,6 +189,10 @@ impl Persistent {
         Ok(Step { end: self.end.get()?, named: named.clone(), producers: self.anchor.producers(py, named)? })
     }
 
+    pub fn default_timeout(&self) -> Option<std::time::Duration> {
+        self.end.get().ok()?.rank.comm.config().timeout
+    }
+
     /// Ends the round if it is over, from the thread. If not, `waker` is woken when it is worth asking again.
     pub fn is_over(&self, waker: Option<&Waker>) -> Result<bool> {
         let end = self.end.get()?;
@@ -357,7 +361,7 @@ impl Persistent {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        let limit = this.get().end.get()?.rank.comm.config().timeout.map(|limit| limit.as_secs_f64());
+        let limit = this.get().default_timeout().map(|limit| limit.as_secs_f64());
         package::finish_round(this.py())?.call1((this, limit))?.call_method0("__await__")
     }
 }

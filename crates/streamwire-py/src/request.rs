@@ -200,7 +200,7 @@ impl Request {
 
     /// Take the transfer back if it is not matched yet, and say whether that worked. Its waits then raise ``Cancelled``.
     ///
-    /// It is too late once a stream has been made to wait for it, and for a send that is complete without its receiver,
+    /// It is too late once a stream or another thread waits for it, and for a send that is complete without its receiver,
     /// as one to another host always is.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         call(py, || Ok(self.state.get()?.try_lock().is_some_and(|mut state| state.cancel())))

@@ -18,9 +18,8 @@ pub(crate) fn install() {
 }
 
 extern "C" fn hook(status: c_int, _: *mut c_void) {
-    let unreported = failure::unreported();
-    endpoint::deliver_at_exit(status == 0 && unreported.is_none());
-    let Some(error) = unreported else { return };
+    endpoint::deliver_at_exit(status == 0 && failure::unreported().is_none());
+    let Some(error) = failure::unreported() else { return };
     let _ = writeln!(std::io::stderr(), "streamwire: a failure was never reported: {error}");
     if status == 0 {
         // SAFETY: flushing every C stream and then leaving at once are both allowed in an exit hook.

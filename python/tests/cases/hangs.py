@@ -48,6 +48,20 @@ def a_cancelled_receive_leaves_its_message(comm, kit):
 
 
 @case("cpu-numpy")
+def a_wait_that_was_given_up_is_no_longer_reported(comm, kit):
+    def states():
+        return [wait["state"] for wait in json.loads(comm.report().to_json())["ranks"][comm.rank]["waits"]]
+
+    request = comm.irecv(np.zeros(1), 1 - comm.rank, 9)
+    with pytest.raises(sw.Timeout):
+        sw.wait_any([request], timeout=0.05)
+    deadline = time.monotonic() + 20
+    while states() != ["open"] and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert states() == ["open"] and request.cancel()
+
+
+@case("cpu-numpy")
 def counters_follow_the_messages(comm, kit):
     def sent():
         return np.sum([(one.sent, one.sent_bytes) for one in comm.counters() if one.peer != comm.rank], axis=0)

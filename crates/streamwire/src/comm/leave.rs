@@ -27,6 +27,9 @@ impl Comm {
     }
 
     /// Like [`Self::close`], for a rank that has failed: what is queued fails too, and peers take the rank for dead.
+    ///
+    /// Any thread may call it, which ends the other threads' calls, a `close` among them. For a derived communicator it
+    /// only makes later calls fail.
     pub fn abort(self) {
         self.leave(false);
     }
@@ -40,7 +43,8 @@ impl Comm {
             group.close();
             return Vec::new();
         }
-        if !self.membership.closed.swap(true, Ordering::AcqRel) && !in_order {
+        self.membership.closed.store(true, Ordering::Release);
+        if !in_order {
             self.endpoint().desert();
         }
         let failures = self.endpoint().close(deadline_after(self.timeout));

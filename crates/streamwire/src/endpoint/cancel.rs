@@ -26,12 +26,12 @@ impl Message {
 impl State {
     /// Fails an operation that is not matched, with nothing to report, and returns the error of that. The rings must
     /// have been drained under `board`.
-    pub fn cancel(&mut self, endpoint: &Endpoint, board: &Locked<'_>, id: OpId) -> Option<Error> {
+    pub fn cancel(&mut self, endpoint: &Endpoint, board: Option<&Locked<'_>>, id: OpId) -> Option<Error> {
         let op = self.op(id);
         let offer = op.transfer.as_ref().filter(|transfer| transfer.role == Role::Offer);
         let withdraw =
             || offer.and_then(|offer| offer.own_slot(&endpoint.shared)).is_some_and(Slot::withdraw);
-        if !(op.is_live() && (op.posted || withdraw())) {
+        if !(op.is_live() && (op.posted && board.is_some() || withdraw())) {
             return None;
         }
         // Only a copy to staging may yet touch the buffer.
@@ -46,7 +46,7 @@ impl State {
 
     /// Takes a receive that is still posted off the board, which is no failure unless somebody waits for it. The
     /// rings must have been drained under `board`.
-    pub fn withdraw(&mut self, endpoint: &Endpoint, board: &Locked<'_>, id: OpId) {
+    pub fn withdraw(&mut self, endpoint: &Endpoint, board: Option<&Locked<'_>>, id: OpId) {
         let op = self.op(id);
         if op.posted && op.is_live() {
             let error = Error::new(ErrorKind::Closed, "the communicator was closed before a message came");
@@ -55,10 +55,10 @@ impl State {
         }
     }
 
-    fn take_back(&mut self, endpoint: &Endpoint, board: &Locked<'_>, id: OpId, error: Error) {
+    fn take_back(&mut self, endpoint: &Endpoint, board: Option<&Locked<'_>>, id: OpId, error: Error) {
         let root = Failure::new(error.clone());
         root.report();
-        self.fail(endpoint, Some(board), id, error, Some(root));
+        self.fail(endpoint, board, id, error, Some(root));
     }
 
     /// The oldest message that `pattern` accepts and whose send stands. If the caller `takes` it, it can no longer be

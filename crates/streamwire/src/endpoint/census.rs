@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use streamwire_proto::bell::Urgency;
 use streamwire_proto::slot::Slot;
 
 use super::Endpoint;
@@ -155,6 +156,16 @@ impl Census {
                 Some(sleeper.thread.clone()),
                 sleeper.since,
             );
+        }
+    }
+
+    /// A task that has stopped waiting leaves its waker behind. Only those that do wait put a new one in its place.
+    pub fn wake_tasks(endpoint: &Endpoint) {
+        endpoint.wake_pairs_tasks();
+        let State { ops, active, woken, .. } = &mut *endpoint.state.lock();
+        woken.extend(active.iter().filter_map(|&id| ops[id as usize].waker.take()));
+        if !woken.is_empty() {
+            endpoint.shared.control().ring(Some(Urgency::Urgent));
         }
     }
 

@@ -20,6 +20,10 @@ use crate::link::peer::Fate;
 /// How long failed operations get to drain before their streams are given up on.
 const DRAIN: Duration = Duration::from_secs(5);
 
+fn desertion() -> Error {
+    Error::new(ErrorKind::Closed, "this rank has left the job after a failure")
+}
+
 impl State {
     /// Turns away what has not been received, and tells the peers that no more calls will come.
     pub fn announce_closing(&mut self, endpoint: &Endpoint) {
@@ -95,27 +99,33 @@ impl Endpoint {
     pub fn close(&self, deadline: Option<Instant>) -> Vec<Arc<Failure>> {
         let closed = Error::new(ErrorKind::Closed, "the communicator is closed");
         let mut first = false;
-        self.with_board(|state, board| {
-            first = !std::mem::replace(&mut state.closing, true);
-            state.refusal = Some(closed.clone());
-            for id in state.live(|op| op.form.order == Order::Host && op.posted) {
-                state.withdraw(self, board, id);
-            }
-            for id in state.live(|op| !op.form.blocking && op.ordered.is_none()) {
-                let op = state.op(id);
-                if op.posted || op.transfer.as_ref().is_some_and(|transfer| transfer.finish_due) {
-                    state.doom(
-                        id,
-                        Error::new(
-                            ErrorKind::Closed,
-                            "the communicator was closed before the request's wait",
-                        ),
-                        None,
-                    );
+        self.with_board(
+            |_| true,
+            |state, board| {
+                if state.has_deserted {
+                    return;
                 }
-            }
-            state.announce_closing(self);
-        });
+                first = !std::mem::replace(&mut state.closing, true);
+                state.refusal = Some(closed.clone());
+                for id in state.live(|op| op.form.order == Order::Host && op.posted) {
+                    state.withdraw(self, board, id);
+                }
+                for id in state.live(|op| !op.form.blocking && op.ordered.is_none()) {
+                    let op = state.op(id);
+                    if op.posted || op.transfer.as_ref().is_some_and(|transfer| transfer.finish_due) {
+                        state.doom(
+                            id,
+                            Error::new(
+                                ErrorKind::Closed,
+                                "the communicator was closed before the request's wait",
+                            ),
+                            None,
+                        );
+                    }
+                }
+                state.announce_closing(self);
+            },
+        );
         if !first {
             return Vec::new();
         }
@@ -130,15 +140,17 @@ impl Endpoint {
                 if state.is_drained(self) && state.is_delivered(self) {
                     return Some(true);
                 }
+                if state.has_deserted {
+                    return Some(false);
+                }
                 nudges.send(state, |_| true);
                 interrupt::is_late(deadline).then_some(false)
             },
         );
+        let has_deserted = self.state.lock().has_deserted;
         if !in_time {
-            let error = Error::new(
-                ErrorKind::Timeout,
-                "the communicator was closed, and its messages were not delivered in time",
-            );
+            let late = "the communicator was closed, and its messages were not delivered in time";
+            let error = if has_deserted { desertion() } else { Error::new(ErrorKind::Timeout, late) };
             self.give_accesses_up(&error);
             self.abort(&error);
             let mut state = self.state.lock();
@@ -146,13 +158,24 @@ impl Endpoint {
                 state.orphan(Failure::new(error));
             }
         }
-        self.leave(true, if interrupt::has_fired() { Some(Instant::now()) } else { deadline })
+        self.leave(
+            !has_deserted,
+            if has_deserted || interrupt::has_fired() { Some(Instant::now()) } else { deadline },
+        )
     }
 
     /// Leaves the job without a word, so that the peers take this rank for dead.
     pub fn desert(&self) {
-        self.abort(&Error::new(ErrorKind::Closed, "this rank has left the job after a failure"));
-        self.state.lock().closing = true;
+        let mut state = self.state.lock();
+        if state.stopped || std::mem::replace(&mut state.has_deserted, true) {
+            return;
+        }
+        drop(state);
+        self.abort(&desertion());
+        // A thread that is closing does the rest.
+        if std::mem::replace(&mut self.state.lock().closing, true) {
+            return;
+        }
         // Another thread may be about to synchronise with what has failed, so none of it counts as reported.
         let failures = self.leave(false, Some(Instant::now()));
         failures.iter().for_each(|failure| failure.pardon());

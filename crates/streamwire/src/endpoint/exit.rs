@@ -1,41 +1,64 @@
 //! Sees to it that what a rank has sent outlives a process that exits without closing.
 //!
-//! Nothing is failed on purpose, since other threads may be in calls. What is unfinished goes with the process.
+//! Other threads may be in calls, and the program's own exit handlers may yet make some, so the rank stays in the job
+//! if it can. What is unfinished goes with the process.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::op::Op;
+use super::progress::Guard;
 use super::stall::Nudges;
-use super::state::State;
 use super::vigil::Subject;
 use super::{ALL, Endpoint};
+use crate::error::{Error, ErrorKind};
+use crate::failure::Failure;
 use crate::idle::poll_until;
+use crate::interrupt::is_late;
+use crate::link::frame::Frame;
 
-/// The exiting thread may hold any lock, as in a signal handler. After this long it is taken to.
+/// The exiting thread may hold any lock, as in a signal handler. A delivery with no pulse for this long is taken to
+/// need one of those.
 const DEADLOCK: Duration = Duration::from_secs(1);
+/// A receiver that leaves a message on this rank's GPU for so long may be waiting for something else from it.
+const DISCRETION: Duration = Duration::from_millis(400);
+
+/// When a delivery last found the locks free.
+type Pulse = Mutex<Instant>;
 
 /// After a failure, with `is_normal` false, only the traces are written.
 pub(crate) fn deliver_at_exit(is_normal: bool) {
     let all = ALL.try_lock_for(DEADLOCK).map(|all| all.iter().filter_map(Weak::upgrade).collect::<Vec<_>>());
     // A forked child has the list, but none of the threads.
-    let is_ours =
-        |endpoint: &Arc<Endpoint>| endpoint.cards[endpoint.rank as usize].process.id == std::process::id();
+    let is_due = |endpoint: &Arc<Endpoint>| {
+        endpoint.cards[endpoint.rank as usize].process.id == std::process::id()
+            && (is_normal || endpoint.tracer.is_some())
+    };
     // Side by side, since ranks need not have joined their jobs in one order, and on threads that have all their locals.
     let start = |endpoint: Arc<Endpoint>| {
-        let has_lock = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&has_lock);
-        let thread =
-            thread::Builder::new().name("sw-exit".into()).spawn(move || endpoint.deliver(is_normal, &flag));
-        Some((thread.ok()?, has_lock))
+        let pulse = Arc::new(Pulse::new(Instant::now()));
+        let own = Arc::clone(&pulse);
+        let deliver = move || {
+            is_normal.then(|| endpoint.deliver(&own));
+            endpoint.tracer.as_ref().inspect(|tracer| tracer.flush());
+        };
+        Some((thread::Builder::new().name("sw-exit".into()).spawn(deliver).ok()?, pulse))
     };
-    let threads: Vec<_> = all.into_iter().flatten().filter(is_ours).filter_map(start).collect();
-    let began = Instant::now();
-    for (thread, has_lock) in threads {
+    let threads: Vec<_> = all.into_iter().flatten().filter(is_due).filter_map(start).collect();
+    for (thread, pulse) in threads {
+        // Naps are counted, and not the time, in which the process may have been suspended.
+        let (mut last, mut naps) = (*pulse.lock(), 0);
         poll_until(|| {
-            thread.is_finished() || !has_lock.load(Ordering::Relaxed) && began.elapsed() > DEADLOCK
+            let now = *pulse.lock();
+            naps = if std::mem::replace(&mut last, now) == now {
+                naps + u32::from(now.elapsed() > DEADLOCK)
+            } else {
+                0
+            };
+            thread.is_finished() || naps > 100
         });
     }
 }
@@ -53,45 +76,61 @@ impl Op {
     }
 }
 
-impl State {
-    fn has_sends_on_their_way(&self) -> bool {
-        self.ops.iter().any(|(_, op)| op.is_on_its_way())
-    }
-}
-
 impl Endpoint {
-    fn deliver(&self, is_normal: bool, has_lock: &AtomicBool) {
-        let is_open = !self.state.lock().closing;
-        has_lock.store(true, Ordering::Relaxed);
-        if is_normal && is_open {
-            let deadline = self.config.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            self.await_delivery(deadline);
-            if let Some(network) = &self.network {
-                self.state.lock().is_exiting = true;
-                network.leave(false, deadline);
-                network.await_end();
-            }
+    fn deliver(&self, pulse: &Pulse) {
+        let mut state = self.state.lock();
+        if state.closing {
+            return;
         }
-        self.tracer.as_ref().inspect(|tracer| tracer.flush());
+        state.is_exiting = true;
+        drop(state);
+        let (began, mut nudges) = (Instant::now(), Nudges::after_a_moment());
+        let deadline = self.config.timeout.and_then(|timeout| began.checked_add(timeout));
+        let is_delivered = self.linger(pulse, deadline, |state| {
+            state.reclaim_all(self);
+            let is_staged = state.staged_on_device().next().is_some();
+            if is_staged && began.elapsed() > DISCRETION && !std::mem::replace(&mut state.closing, true) {
+                state.refusal = Some(Error::new(ErrorKind::Closed, "the process is exiting"));
+                state.announce_closing(self);
+            }
+            nudges.send(state, |_| is_staged);
+            !is_staged && !state.ops.iter().any(|(_, op)| op.is_on_its_way())
+        });
+        if !is_delivered {
+            let late =
+                Error::new(ErrorKind::Timeout, "exit: this rank's messages were not delivered in time");
+            return self.state.lock().orphan(Failure::new(late));
+        }
+
+        let Some(patience) = self.network.as_ref().map(|network| network.patience()) else { return };
+        let mut peers = self.state.lock().remote.clone();
+        peers.iter().for_each(|peer| peer.tell(Frame::Confirm {}));
+        self.linger(pulse, Instant::now().checked_add(patience), |state| {
+            peers.retain(|peer| {
+                !state.channel(peer.rank).fate.is_gone() && !state.channel(peer.rank).ledger.is_confirmed
+            });
+            peers.is_empty()
+        });
+        peers.iter().for_each(|peer| self.report_unconfirmed(peer.rank, patience));
     }
 
-    fn await_delivery(&self, deadline: Option<Instant>) {
-        let mut nudges = Nudges::after_a_moment();
+    /// Says whether `is_over` has come true in time.
+    fn linger(
+        &self,
+        pulse: &Pulse,
+        deadline: Option<Instant>,
+        mut is_over: impl FnMut(&mut Guard<'_>) -> bool,
+    ) -> bool {
         self.block_for(
             || vec![Subject::Leaving("exit")],
             None,
             deadline,
             |state| {
-                state.reclaim_all(self);
-                let is_staged = state.staged_on_device().next().is_some();
-                // Its receiver may be waiting for something else from this rank, or for this rank to receive.
-                if is_staged && !std::mem::replace(&mut state.closing, true) {
-                    state.announce_closing(self);
+                if !self.network.as_ref().is_some_and(|network| network.is_taken()) {
+                    *pulse.lock() = Instant::now();
                 }
-                nudges.send(state, |_| is_staged);
-                (!is_staged && !state.has_sends_on_their_way() || crate::interrupt::is_late(deadline))
-                    .then_some(())
+                is_over(state).then_some(true).or(is_late(deadline).then_some(false))
             },
-        );
+        )
     }
 }

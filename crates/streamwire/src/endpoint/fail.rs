@@ -169,7 +169,7 @@ impl State {
     }
 
     pub fn has_chores(&self, endpoint: &Endpoint) -> bool {
-        self.has_new_chores(endpoint) || self.lockout.has_arrears
+        self.has_new_chores(endpoint) || self.lockout.has_begun()
     }
 
     pub fn has_new_chores(&self, endpoint: &Endpoint) -> bool {
@@ -188,7 +188,7 @@ impl State {
         search |= board.is_some() && self.end_lockout();
         // What has finished must not fail for having been noticed late.
         self.land_flights(endpoint);
-        if search && board.is_some() {
+        if search && (board.is_some() || self.has_last_words(endpoint)) {
             self.handle_fates(endpoint);
             self.drop_all_cancelled(endpoint);
         }
@@ -282,7 +282,7 @@ impl State {
         if self.op(id).posted {
             match board {
                 Some(board) => board.remove(id),
-                None => self.leave_stale(id),
+                None => self.leave_stale(endpoint, id),
             }
             self.unpost(id);
         }

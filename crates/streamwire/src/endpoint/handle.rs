@@ -14,7 +14,7 @@ use super::op::{Op, OpId};
 use super::progress::Guard;
 use super::state::State;
 use super::submit::Target;
-use super::vigil::Subject;
+use super::vigil::{Subject, Vigil};
 use crate::address::Status;
 use crate::buffer::uses::Lease;
 use crate::error::{Error, ErrorKind, Result};
@@ -237,7 +237,10 @@ impl Handle {
     /// Cancels the operation unless it is matched or over, and then returns its error.
     pub fn cancel(&self) -> Option<Error> {
         let mut error = None;
-        self.endpoint.with_board(|state, board| error = state.cancel(&self.endpoint, board, self.id()));
+        // Only the board can tell whether a receive is matched.
+        let gives_up = |state: &State| !state.ops[self.id() as usize].posted || interrupt::has_fired();
+        self.endpoint
+            .with_board(gives_up, |state, board| error = state.cancel(&self.endpoint, board, self.id()));
         error
     }
 
@@ -246,7 +249,7 @@ impl Handle {
     pub fn abandon(&self) {
         let (endpoint, id) = (&self.endpoint, self.id());
         if endpoint.state.lock().op(id).posted {
-            endpoint.with_board(|state, board| state.withdraw(endpoint, board, id));
+            endpoint.with_board(|_| true, |state, board| state.withdraw(endpoint, board, id));
         }
         let mut state = endpoint.state.lock();
         let _stale = state.op(id).waker.take();
@@ -294,7 +297,12 @@ pub(crate) fn wait_any<'a>(
         }));
     }
     let mut found = None;
+    let vigil = |(_, handle): (_, &'a Handle)| Vigil::new(&handle.endpoint, about(handle.id()));
+    let (began, mut vigils) = (Instant::now(), handles.clone().map(vigil).collect::<SmallVec<[_; 8]>>());
     poll_until(|| {
+        if began.elapsed() > GRACE {
+            vigils.iter_mut().for_each(Vigil::note);
+        }
         found = handles.clone().find_map(|(index, handle)| Some((index, handle.test(None)?)));
         found.is_some()
     });

@@ -116,10 +116,9 @@ impl State {
             let source = self.connected[index].rank;
             let ring = endpoint.shared.ring_from(source);
             // Bounded, because inline messages may keep coming. No other kind can, while the board is locked.
-            for mut envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
-                let stale = envelope.claim.take_if(|id| self.lockout.stale.contains(id));
-                if let Some(id) = stale.filter(|_| envelope.body == Body::Pushed) {
-                    self.receive_stale(endpoint, id, &envelope);
+            for envelope in std::iter::from_fn(|| ring.front(source)).take(CELLS) {
+                if let Some(id) = envelope.claim.filter(|id| self.lockout.stale.contains(id)) {
+                    self.receive_stale(endpoint, id, envelope);
                     ring.pop();
                     continue;
                 }

@@ -126,7 +126,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn apart_from(&self, rank: u32) -> Option<Reason> {
+    pub(super) fn apart_from(&self, rank: u32) -> Option<Reason> {
         self.cards[self.rank as usize].apart_from(&self.cards[rank as usize])
     }
 

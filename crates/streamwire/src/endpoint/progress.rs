@@ -265,13 +265,27 @@ impl Endpoint {
         }
     }
 
-    /// Runs `action` with the board held and the rings drained.
-    pub(super) fn with_board(&self, action: impl FnOnce(&mut State, &Locked<'_>)) {
+    /// Runs `action` with the board held and the rings drained. In a [lockout](super::lockout) it runs without, as soon as
+    /// `gives_up` says so.
+    pub(super) fn with_board(
+        &self,
+        gives_up: impl Fn(&State) -> bool,
+        action: impl FnOnce(&mut State, Option<&Locked<'_>>),
+    ) {
         let mut action = Some(action);
         self.block_on(None, None, |state| {
-            let board = self.shared.control().board.try_lock(self.rank)?;
-            state.drain(self, &board);
-            action.take()?(state, &board);
+            let board = self.shared.control().board.try_lock(self.rank);
+            let is_forced = board.is_none() && state.is_locked_out() && gives_up(state);
+            match &board {
+                Some(board) => {
+                    state.drain(self, board);
+                    let has_arrears = state.end_lockout();
+                    state.chores |= has_arrears;
+                }
+                None if is_forced => {}
+                None => return None,
+            }
+            action.take()?(state, board.as_ref());
             Some(())
         });
     }

@@ -43,6 +43,8 @@ pub(super) struct Ledger {
     /// Those of them that are known to have met their receives.
     pub settled: Tally,
     has_asked: bool,
+    /// It has answered [`Frame::Confirm`].
+    pub is_confirmed: bool,
 
     /// How many have come, which also numbers them.
     heard: u64,
@@ -175,13 +177,15 @@ impl Endpoint {
         self.network.as_deref().inspect(|network| network.stand_down());
     }
 
-    /// Fails a close whose last messages may not have reached `rank`.
-    fn report_unconfirmed(&self, rank: u32, waited: Duration) {
+    /// Fails a close or an exit whose last messages may not have reached `rank`.
+    pub(super) fn report_unconfirmed(&self, rank: u32, waited: Duration) {
         let mut state = self.state.lock();
+        let is_closing = state.channel(self.rank).fate == Fate::Closing;
+        let Some(call) = state.is_exiting.then_some("exit").or(is_closing.then_some("close")) else { return };
         let ledger = &state.channel(rank).ledger;
-        if ledger.sent != ledger.settled && state.channel(self.rank).fate == Fate::Closing {
+        if ledger.sent != ledger.settled && !ledger.is_confirmed {
             let cause = format!(
-                "close: rank {rank} did not confirm within {waited:.1?} that it has all its messages"
+                "{call}: rank {rank} did not confirm within {waited:.1?} that it has all its messages"
             );
             state.orphan(Failure::new(Error::new(ErrorKind::Timeout, cause)));
         }
@@ -299,6 +303,11 @@ impl Recipient for Endpoint {
                 self.state.lock().settle(rank, count, bytes);
                 self.shared.control().ring(None);
             }
+            Frame::Confirm {} => peer.tell(Frame::Confirmed {}),
+            Frame::Confirmed {} => {
+                self.state.lock().channel(rank).ledger.is_confirmed = true;
+                self.shared.control().ring(None);
+            }
             Frame::Ask {} => {
                 let mut state = self.state.lock();
                 let ledger = &mut state.channel(rank).ledger;
@@ -343,9 +352,6 @@ impl Recipient for Endpoint {
     }
 
     fn parted(&self, rank: u32, ending: Ending, contact: &Contact) {
-        if self.state.lock().is_exiting {
-            return;
-        }
         if let Ending::Silent(time) = ending {
             self.report_unconfirmed(rank, time);
         }

@@ -111,7 +111,8 @@ pub(super) struct State {
     pub refusal: Option<Error>,
     pub closing: bool,
     pub stopped: bool,
-    /// The process is about to go, and its other threads need not hear that it has left the network.
+    pub has_deserted: bool,
+    /// The process is about to go without closing.
     pub is_exiting: bool,
 
     /// Threads that make passes while they wait.

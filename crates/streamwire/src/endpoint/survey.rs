@@ -95,7 +95,8 @@ struct Surveyor<'a> {
 impl Surveyor<'_> {
     fn begin(&mut self, audience: Audience) {
         let (endpoint, own) = (self.endpoint, self.endpoint.rank);
-        let others: Vec<_> = (0..endpoint.size() as u32).filter(|&rank| rank != own).collect();
+        let others: Vec<_> =
+            (0..endpoint.size() as u32).filter(|&rank| rank != own && endpoint.may_ask(rank)).collect();
         for &rank in others.iter().filter(|&&rank| endpoint.peer(rank).is_none()) {
             // A rank that cannot be dialled shows as one that does not answer.
             let _ = endpoint.dial_regardless(rank);
@@ -207,6 +208,11 @@ impl Endpoint {
         ours.site.room == theirs.site.room && is_stopped(theirs.process.id)
     }
 
+    /// UCX's CUDA transports cannot connect while a stream is parked, and would hold up the heartbeats.
+    fn may_ask(&self, rank: u32) -> bool {
+        !self.config.gpudirect || self.peer(rank).is_some() || self.apart_from(rank).is_none()
+    }
+
     fn account_of_silent(&self, rank: u32) -> Account {
         let (fate, process) = (self.fate_of(rank), self.cards[rank as usize].process.id);
         let silence = match fate.get() {
@@ -214,6 +220,7 @@ impl Endpoint {
             _ if self.is_stopped(rank) => {
                 format!("is stopped, by a signal or in a debugger (process {process})")
             }
+            _ if !self.may_ask(rank) => "was not asked, since connecting under gpudirect could block".into(),
             _ => format!("has not answered within {SURVEY:?}"),
         };
         Account { rank, process, silence: Some(silence), ..Account::default() }
@@ -229,12 +236,18 @@ impl Endpoint {
         let Some(hatch) = self.surveys.hatch.lock().take() else { return };
         let mut surveyor =
             Surveyor { endpoint: self, census: Census::new(), surveys: Vec::new(), begun: 0, reported: None };
-        let (mut next_tick, mut is_refusing) = (Instant::now() + TICK, false);
+        let (mut next_tick, mut is_refusing, mut wakes_tasks) = (Instant::now() + TICK, false, false);
         let events = || self.surveys.events.lock().as_mut().map(std::mem::take);
         while let Some(events) = events() {
             events.into_iter().for_each(|event| surveyor.handle(event));
             if Instant::now() >= next_tick {
                 surveyor.sound_alarm();
+                // An account that is taken at once would miss the tasks.
+                if std::mem::take(&mut wakes_tasks) && surveyor.surveys.is_empty() {
+                    Census::wake_tasks(self);
+                } else {
+                    wakes_tasks = true;
+                }
                 (next_tick, is_refusing) = (Instant::now() + TICK, false);
             }
             surveyor.ask();

@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::wire;
+use crate::status::process::field;
 
 /// The kernel's flag for a task that has begun to exit.
 const PF_EXITING: u32 = 0x4;
@@ -97,10 +98,8 @@ pub(super) fn is_exiting(pid: Pid) -> bool {
 
 /// Whether `pid` catches or ignores `signal`.
 pub(super) fn handles(pid: Pid, signal: Signal) -> bool {
-    let status = fs::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
-    String::from_utf8_lossy(&status)
-        .lines()
-        .filter_map(|line| line.strip_prefix("SigCgt:").or_else(|| line.strip_prefix("SigIgn:")))
-        .filter_map(|mask| u128::from_str_radix(mask.trim(), 16).ok())
+    ["SigCgt", "SigIgn"]
+        .into_iter()
+        .filter_map(|name| u128::from_str_radix(&field(pid.as_raw_pid() as u32, name)?, 16).ok())
         .any(|mask| mask & (1 << (signal.as_raw() - 1)) != 0)
 }

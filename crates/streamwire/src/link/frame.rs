@@ -84,6 +84,9 @@ frames! {
     17 Ask {}
     /// These units of a round, for the receiver's persistent request of this number. Their bytes follow.
     18 Part { request, start, end }
+    /// The sender's process is exiting, and waits to hear that all its frames have come.
+    24 Confirm {}
+    25 Confirmed {}
 }
 
 #[cfg(test)]

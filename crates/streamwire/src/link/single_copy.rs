@@ -10,6 +10,7 @@ use super::card::Process;
 use super::peer::Fate;
 use crate::buffer::area::Area;
 use crate::error::{Error, ErrorKind};
+use crate::status::process::lineage;
 
 /// Processes that start the ranks of one job on a host, and nothing else.
 const LAUNCHERS: [&str; 10] = [
@@ -51,11 +52,7 @@ pub(crate) fn admit_descendants_of(ancestor: u32) {
 
 /// The nearest ancestor that is a launcher. Any other, such as a shell, has descendants that are no part of the job.
 pub(crate) fn launcher() -> Option<u32> {
-    let parent_of = |process: &u32| {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    };
-    std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of).find(|process| {
+    lineage(std::os::unix::process::parent_id()).find(|process| {
         fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|name| LAUNCHERS.contains(&name.trim()))
     })
 }

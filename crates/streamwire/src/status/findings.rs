@@ -1,6 +1,6 @@
 //! Works out from the ranks' accounts why a job stands still.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::account::{Account, Kind, Stage, Topic, Wait};
 use crate::bootstrap::listing;
@@ -10,6 +10,7 @@ const MAX_FINDINGS: usize = 16;
 const MAX_LINKS: usize = 8;
 
 pub(super) fn of(ranks: &[Account]) -> Vec<String> {
+    let ranks = &without_moving(ranks);
     let mut findings = limited(near_misses(ranks), "near misses");
     findings.extend(limited(unmarked_partitions(ranks), "partitions that are not ready"));
     let cycles = cycles(ranks);
@@ -25,6 +26,24 @@ pub(super) fn of(ranks: &[Account]) -> Vec<String> {
         ));
     }
     findings
+}
+
+/// Leaves out the transfers that both ends have come to, which only take long.
+fn without_moving(ranks: &[Account]) -> Vec<Account> {
+    let half = |rank: u32, wait: &Wait| {
+        let is_there =
+            wait.state == Stage::Waiting && wait.matched && wait.cause.is_none() && !is_unmarked(wait);
+        Some((rank, wait.peer.filter(|_| is_there)?, wait.topic, wait.sends))
+    };
+    let halves: HashSet<_> =
+        ranks.iter().flat_map(|rank| rank.waits().filter_map(|wait| half(rank.rank, wait))).collect();
+    let mut ranks = ranks.to_vec();
+    for Account { rank, waits, .. } in &mut ranks {
+        let is_met =
+            |(rank, peer, topic, sends): (_, _, _, bool)| halves.contains(&(peer, rank, topic, !sends));
+        waits.retain(|wait| !half(*rank, &wait.one).is_some_and(is_met));
+    }
+    ranks
 }
 
 fn limited(mut all: impl Iterator<Item = String>, sort: &str) -> Vec<String> {

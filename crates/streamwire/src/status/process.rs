@@ -3,9 +3,10 @@
 use std::fs;
 
 use crate::config::Config;
+use crate::link::place;
 
 pub(crate) fn host_name(config: &Config) -> String {
-    config.host.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
+    config.host.clone().unwrap_or_else(place::host_name)
 }
 
 /// As a debugger knows it.
@@ -18,7 +19,7 @@ pub(crate) fn this_thread() -> String {
 }
 
 /// A field of a process's status.
-fn field(process: u32, name: &str) -> Option<String> {
+pub(crate) fn field(process: u32, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{process}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
@@ -30,7 +31,7 @@ pub(crate) fn is_stopped(process: u32) -> bool {
 }
 
 /// The process, its parent, and so on.
-pub(super) fn lineage(process: u32) -> impl Iterator<Item = u32> {
+pub(crate) fn lineage(process: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(process), |&child| {
         field(child, "PPid")?.parse().ok().filter(|&parent| parent != 0)
     })

@@ -61,6 +61,16 @@ fn each_kind_of_near_miss_has_its_words() {
 }
 
 #[test]
+fn a_transfer_that_only_takes_long_is_no_cycle() {
+    let ends = |matched| {
+        [(1, false), (0, true)]
+            .map(|(peer, sends)| (vec![Wait { matched, sends, ..receive(peer, 0) }], vec![]))
+    };
+    assert_eq!(report(ends(true)).findings, [""; 0]);
+    assert!(report(ends(false)).findings[0].starts_with("wait cycle"));
+}
+
+#[test]
 fn wildcards_that_all_wait_are_a_finding() {
     assert_eq!(report([0, 1].map(|_| (vec![receive(None, None)], vec![]))).findings, ["every rank waits"]);
 }

@@ -119,6 +119,11 @@ impl Endpoint {
         }
     }
 
+    /// See [`Census::wake_tasks`].
+    pub(in crate::endpoint) fn wake_pairs_tasks(&self) {
+        self.pairs.all().iter().for_each(|end| end.release_task());
+    }
+
     pub(in crate::endpoint) fn count_rounds(&self, state: &mut State) {
         self.pairs.all().iter().for_each(|end| end.count_rounds(state));
     }

@@ -19,6 +19,7 @@ mod relay;
 mod remote;
 mod request;
 mod service;
+mod ship;
 mod waits;
 
 use std::collections::BTreeMap;

@@ -1,4 +1,4 @@
-//! Runs the [relay](streamwire_proto::relay) of an end, and makes its copies. Any thread may, and several at once.
+//! Runs the [relay](streamwire_proto::relay) of an end. Any thread may, and several at once.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,40 +7,33 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::MutexGuard;
 use streamwire_proto::bell::Urgency;
-use streamwire_proto::desk::{self, Act, Desk, Step, gate};
+use streamwire_proto::desk::{self, Act, Step, gate};
 use streamwire_proto::pairing::Side;
 use streamwire_proto::partition::Cut;
-use streamwire_proto::relay::{Receiver, Sender, credit};
+use streamwire_proto::relay::{Receiver, Sender};
 
-use super::end::{End, Far};
+use super::end::End;
 use super::note::Note;
 use super::remote::Shipment;
+use super::ship::Lent;
 use crate::buffer::area::{self, Area};
 use crate::buffer::uses::Dependencies;
 use crate::endpoint::Endpoint;
-use crate::endpoint::op::Spot;
 use crate::error::Result;
-use crate::idle::poll_until;
-
-use crate::link::single_copy;
 use crate::stream::lane::{Lane, Name, Point};
 
-/// A copy cannot be interrupted, so this bounds how long a failure waits for one.
-const STRIDE: u64 = 4 << 20;
-/// Below this, a second system call costs more than the receiver's CPU saves.
-const SHARED_FROM: u64 = 64 << 10;
-
-enum Engine {
+pub(super) enum Engine {
     Sender(Sender),
     Receiver(Receiver),
 }
 
 pub(super) struct Relay {
-    engine: Engine,
+    pub engine: Engine,
     /// The threads that are copying with the relay unlocked.
     copying: usize,
     /// What a sender has left to the network.
     shipments: VecDeque<Shipment>,
+    pub lent: Option<Lent>,
     /// A sender may have marks that no thread is going to ship.
     backlog: bool,
     /// Acts of a thread that could not be done in its call, each after some points. They run in order, as on a
@@ -59,6 +52,7 @@ impl Relay {
             engine,
             copying: 0,
             shipments: VecDeque::new(),
+            lent: None,
             backlog: false,
             deferred: VecDeque::new(),
             lane: None,
@@ -66,7 +60,7 @@ impl Relay {
     }
 
     pub fn is_copying(&self) -> bool {
-        self.copying > 0 || !self.shipments.is_empty()
+        self.copying > 0 || !self.shipments.is_empty() || self.lent.is_some()
     }
 
     pub fn round(&self) -> u64 {
@@ -108,27 +102,8 @@ pub(super) enum Effort<'a> {
     Everything,
 }
 
-/// Copies between `local` and a window of the other end, at the same offsets.
-///
-/// # Safety
-/// Both are valid for `bytes`, and nothing else uses those in a conflicting way.
-unsafe fn copy(end: &End, window: &Spot, bytes: Range<u64>) -> Result<()> {
-    let (local, remote) = (Area::plain(end.image()), Area::plain(window.address()));
-    let outward = end.side == Side::Send;
-    let (from, to) = if outward { (local, remote) } else { (remote, local) };
-    // SAFETY: the caller's promise.
-    unsafe {
-        match *window {
-            Spot::Remote(_, process) => single_copy::copy(process, from, to, bytes, outward)
-                .map_err(|error| single_copy::blame(end.peer.rank, &error))?,
-            _ => area::copy(from, to, bytes),
-        }
-    }
-    Ok(())
-}
-
 impl End {
-    fn ring_peer(&self) {
+    pub(super) fn ring_peer(&self) {
         self.peer.memory.as_ref().inspect(|memory| memory.control().ring_pairs(Urgency::Routine));
     }
 
@@ -186,6 +161,7 @@ impl End {
             on_gpu && !self.is_handed_over() && (tokens.begun.is_up() || tokens.finished.is_up());
         !relay.deferred.is_empty()
             || !relay.shipments.is_empty()
+            || relay.lent.is_some()
             || unanswered
             || is_open && (on_gpu || relay.backlog)
     }
@@ -280,6 +256,9 @@ impl End {
             }
             return Ok(true);
         }
+        if relay.lent.is_some() && self.collect(relay)? {
+            return Ok(true);
+        }
         if desk.head.has(gate::FAILED) || self.is_handed_over() {
             return Ok(self.run_deferred(relay));
         }
@@ -310,25 +289,23 @@ impl End {
         if self.side == Side::Send && self.has_image_on_host() {
             self.unlocked(relay, || self.repack(&run));
         }
-        let copied = match (self.side, far.map(|far| (far, far.desk()))) {
-            (Side::Send, Some((far, None))) => {
-                relay.shipments.push_back(self.transmit(far, run));
-                return Ok(true);
-            }
+        match (self.side, far.map(|far| (far, far.desk()))) {
+            (Side::Send, Some((far, None))) => relay.shipments.push_back(self.transmit(far, run)),
             (Side::Send, Some((far, Some(receiver)))) => {
-                self.unlocked(relay, || self.ship(far, receiver, &run))?
+                let first = self.cut.units(&run).start;
+                self.ship_from(relay, far, receiver, run, first)?;
             }
-            _ => self.unlocked(relay, || self.repack(&run)),
-        };
-        match &mut relay.engine {
-            _ if !copied => {}
-            Engine::Sender(sender) => sender.shipped(desk, &run),
-            Engine::Receiver(receiver) => receiver.arrived(desk, &run),
+            _ => {
+                self.unlocked(relay, || self.repack(&run));
+                if let Engine::Receiver(receiver) = &mut relay.engine {
+                    receiver.arrived(desk, &run);
+                }
+            }
         }
         Ok(true)
     }
 
-    fn unlocked<T>(&self, relay: &mut MutexGuard<'_, Relay>, copy: impl FnOnce() -> T) -> T {
+    pub(super) fn unlocked<T>(&self, relay: &mut MutexGuard<'_, Relay>, copy: impl FnOnce() -> T) -> T {
         relay.copying += 1;
         let value = MutexGuard::unlocked(relay, copy);
         relay.copying -= 1;
@@ -347,75 +324,12 @@ impl End {
         !self.direct && !self.on_device()
     }
 
-    fn repack(&self, run: &Range<usize>) -> bool {
+    fn repack(&self, run: &Range<usize>) {
         if self.has_image_on_host() {
             let (buffer, image) = (self.bytes.area(), Area::plain(self.image()));
             let (from, to) = if self.side == Side::Send { (buffer, image) } else { (image, buffer) };
             // SAFETY: the other end has no use for these partitions of the image now, and the round holds the buffer's.
             unsafe { area::copy(from, to, self.cut.bytes(run)) };
         }
-        true
-    }
-
-    /// `false` means that the pair has failed.
-    fn ship(&self, far: &Far, desk: Desk<'_>, run: &Range<usize>) -> Result<bool> {
-        let (units, is_empty) = (self.cut.units(run), self.cut.size == 0);
-
-        for start in units.clone().step_by(STRIDE as usize) {
-            let units = start..units.end.min(start + STRIDE);
-            let bytes = if is_empty { 0..0 } else { units.clone() };
-            if self.desk().head.has(gate::FAILED) {
-                return Ok(false);
-            }
-            if !desk.head.enter() {
-                return Ok(false);
-            }
-            let copied = self.copy_with_help(far, desk, bytes);
-            desk.head.exit();
-            if !copied? {
-                return Ok(false);
-            }
-            credit(desk, far.profile.cut(), units);
-            self.ring_peer();
-        }
-        Ok(true)
-    }
-
-    /// `false` means that the receiver has gone in the middle of its share.
-    fn copy_with_help(&self, far: &Far, receiver: Desk<'_>, bytes: Range<u64>) -> Result<bool> {
-        let (counter, middle) = (&self.desk().head.counter, bytes.start.midpoint(bytes.end) & !4095);
-        let reachable = !self.direct || self.bytes.location.is_shared() || self.peer.reach.pageable.is_ok();
-        let shares =
-            bytes.end - bytes.start >= SHARED_FROM && reachable && counter.offer(&(middle..bytes.end));
-        // SAFETY: the partitions are ready, the receiver's window is open and entered, and each byte is copied once.
-        let copy = |bytes| unsafe { copy(self, &far.image, bytes) };
-        if !shares {
-            return copy(bytes).map(|()| true);
-        }
-        let front = copy(bytes.start..middle);
-        if counter.retract() {
-            return front.and_then(|()| copy(middle..bytes.end)).map(|()| true);
-        }
-        let mut collected = false;
-        poll_until(|| (collected = counter.collect(), collected || self.peer.is_gone()).1);
-        front.map(|()| collected && !receiver.head.has(gate::FAILED))
-    }
-
-    /// For a receiver: copies the share that its sender has on offer.
-    fn help(&self, relay: &mut MutexGuard<'_, Relay>) -> Result<bool> {
-        let Some(far) = self.far.get().filter(|_| self.side == Side::Receive && relay.is_open()) else {
-            return Ok(false);
-        };
-        let Some((sender, bytes)) = far.desk().and_then(|desk| Some((desk, desk.head.counter.take()?)))
-        else {
-            return Ok(false);
-        };
-        // SAFETY: the sender holds these bytes of its image, and of this end's window, until they are handed back.
-        let copied = self.unlocked(relay, || unsafe { copy(self, &far.image, bytes) });
-        if copied.is_err() {
-            self.desk().head.set(gate::FAILED);
-        }
-        sender.head.counter.hand_back();
-        copied.map(|()| true)
     }
 }

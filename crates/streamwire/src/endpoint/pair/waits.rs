@@ -84,7 +84,7 @@ pub(super) struct Task {
     after: Dependencies,
     /// When to ask again if only a kernel can tell, since the library's threads launch none.
     asks: Instant,
-    /// Another call has ended the round.
+    /// Another call has ended the round, or a census wants to know whether the task still waits.
     is_released: bool,
 }
 

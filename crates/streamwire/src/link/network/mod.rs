@@ -34,7 +34,7 @@ use super::frame::Frame;
 use super::knocker::Knocker;
 use crate::cuda::device::Device;
 use crate::error::Result;
-use crate::idle::{Idle, poll_until};
+use crate::idle::Idle;
 use crate::ucx::{Context, Extent};
 
 /// Bytes that are copied at both ends go in pieces of this length, which stay in the cache.
@@ -322,10 +322,14 @@ impl Network {
         self.wake.knock();
     }
 
-    /// After [`Self::leave`], waits for [`Self::serve`] to end, or for as long as that can take unless it is stuck.
-    pub fn await_end(&self) {
-        let (began, limit) = (Instant::now(), self.peer_timeout.unwrap_or(FAREWELL).saturating_add(FAREWELL));
-        poll_until(|| self.lines.try_lock().is_some_and(|lines| lines.is_none()) || began.elapsed() > limit);
+    /// How long a rank that leaves waits for a silent peer.
+    pub fn patience(&self) -> Duration {
+        self.peer_timeout.unwrap_or(FAREWELL)
+    }
+
+    /// Whether some thread has the worker just now.
+    pub fn is_taken(&self) -> bool {
+        self.lines.is_locked()
     }
 
     /// The network's thread.

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
             .configure(|config| config.unreceived_limit = 4)
             .needs(sends_wait),
         case!(another_thread_can_abort_every_wait),
+        case!(another_thread_can_abort_a_close),
     ]
 }
 
@@ -153,4 +154,21 @@ fn another_thread_can_abort_every_wait(rank: &Rank) -> Outcome {
     });
     assert_fails(receipt.synchronize(), &[ErrorKind::Closed], "left the job");
     Ok(rank.drain(end.order)?)
+}
+
+fn another_thread_can_abort_a_close(rank: &Rank) -> Outcome {
+    let (comm, buffer) = (rank.comm, rank.blank(rank.usual_end().kind, LONG)?);
+    rank.side.meet()?;
+    if rank.leads() {
+        rank.on(rank.usual_stream()).recv(&buffer, 1, 0)?;
+        std::thread::scope(|scope| {
+            let closing = scope.spawn(|| comm.clone().close());
+            assert!(eventually(|| comm
+                .report()
+                .is_ok_and(|report| report.to_string().contains("the end of close"))));
+            comm.clone().abort();
+            assert_fails(closing.join().unwrap(), &[ErrorKind::Closed], "left the job");
+        });
+    }
+    Ok(())
 }
