@@ -26,7 +26,7 @@ pub struct Job {
     /// A process of its own, since the launcher forks and the conductor has threads.
     launcher: Child,
     ranks: usize,
-    /// How long any one wait may take before it counts as a hang.
+    /// How long a rank may stand still before it has hung.
     patience: Duration,
     folder: TempDir,
 }
@@ -68,12 +68,20 @@ impl Job {
         }
     }
 
-    /// Waits until each of `ranks` is `ready`, which is to say that it has done `what`.
+    /// Waits until each of `ranks` is `ready`, which is to say that it has done `what`. One that takes steps is not hung.
     pub fn await_ranks(&self, ranks: &[usize], what: &str, ready: impl Fn(&Row) -> bool) -> Outcome {
-        let late = || ranks.iter().find(|&&rank| !ready(&self.rows()[rank]));
-        within(self.patience, || self.ledger.alarm.get().is_some() || late().is_none());
-        self.watch(Duration::ZERO)?;
-        late().map_or(Ok(()), |rank| Err(format!("a hang: rank {rank} has not {what}").into()))
+        for (rank, row) in ranks.iter().map(|&rank| (rank, &self.rows()[rank])) {
+            while let step = row.step.get()
+                && !ready(row)
+            {
+                let has_news = || self.ledger.alarm.get().is_some() || ready(row) || row.step.get() != step;
+                within(self.patience, has_news)
+                    .then_some(())
+                    .ok_or(format!("a hang: rank {rank} has not {what}"))?;
+                self.watch(Duration::ZERO)?;
+            }
+        }
+        self.watch(Duration::ZERO)
     }
 
     pub fn await_stage(&self, ranks: &[usize], stage: Stage) -> Outcome {

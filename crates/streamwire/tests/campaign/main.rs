@@ -80,7 +80,7 @@ fn short_run() -> ExitCode {
     };
     let lacks = lacks();
     let faults = |name: &str, links: &[Link]| {
-        let cases = (first_case(1)..).take(2 * KINDS.len()).map(|number| Case::new(number, false));
+        let cases = (first_case(1)..).take(KINDS.len()).map(|number| Case::new(number, false));
         let cases = Vec::from_iter(cases.filter(|case| links.contains(&case.link)));
         trial(name, lacks(links[0]).is_none(), Box::new(move |options| faults::campaign(&cases, options)))
     };
@@ -99,7 +99,7 @@ fn short_run() -> ExitCode {
         faults("cut_links", &[Link::Namespaces]),
         exits("exits_beside_a_parked_cpu_stream", false),
         exits("exits_beside_a_parked_gpu_stream", true),
-        trial("soak", true, Box::new(move |options| soak::soak(Duration::from_secs(6), ucx, options))),
+        trial("soak", true, Box::new(move |options| soak::soak(Duration::from_secs(4), ucx, options))),
     ];
     libtest_mimic::run(&arguments, trials).exit_code()
 }

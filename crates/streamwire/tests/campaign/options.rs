@@ -20,7 +20,7 @@ With none of these, a short run of each kind, with the usual options of a test b
   --repeat N       Each case this often (1)
   --jobs N         Cases at a time (2, and 6 on a GPU)
   --slack TIME     What a failure may take beyond its promise (5s)
-  --patience TIME  How long a wait may take before it is a hang (60s)";
+  --patience TIME  How long a rank may stand still before it has hung (60s)";
 
 #[derive(Clone, Copy)]
 pub enum Mode {

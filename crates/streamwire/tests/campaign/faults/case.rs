@@ -89,7 +89,7 @@ impl Case {
         let ranks = dice.usize(3..=MAX_RANKS);
         let tight = match fault {
             Fault::KillInLoop => true,
-            Fault::None | Fault::Kill | Fault::KillAtStart => false,
+            Fault::None | Fault::Kill | Fault::KillAtStart | Fault::Cut => false,
             Fault::Stall => dice.bool(),
             _ => dice.u32(..3) == 0,
         };

@@ -14,6 +14,7 @@ use crate::Outcome;
 use crate::job::Job;
 use crate::ledger::{Row, Stage, now, within};
 use crate::options::Options;
+use crate::program::Pace;
 
 /// How many steps the program goes on for once every rank has met the fault.
 const AFTERMATH: u64 = 40;
@@ -105,7 +106,11 @@ impl Conductor<'_> {
         if !matches!(case.fault, Fault::None | Fault::Pause) {
             self.job.await_ranks(&witnesses, "noticed the fault", |row| row.detection.get().is_some())?;
         }
-        ledger.end_program(if case.fault == Fault::Stall { 0 } else { AFTERMATH });
+        ledger.end_program(match case.program.pace {
+            Pace { timed: true, .. } => 0,
+            Pace { tight: true, .. } => AFTERMATH / 4,
+            _ => AFTERMATH,
+        });
         if case.fault != Fault::Stall {
             self.job.await_stage(&witnesses, Stage::Reuniting)?;
         }

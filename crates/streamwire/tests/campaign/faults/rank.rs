@@ -153,7 +153,7 @@ impl Rank {
             _ if !lost => step.has_wildcard() && kind == PeerLost,
             // The victim has done its part, and so owes nothing.
             _ if self.ledger.departure.get().is_some_and(|first| step.number < first) => {
-                step.has_wildcard() && kind == PeerLost
+                (step.has_wildcard() || step.waits_in_vain()) && kind == PeerLost
             }
             // While one thread of the victim aborts, the other has an error and drops what it holds.
             Fault::Abort

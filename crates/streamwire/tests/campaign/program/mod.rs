@@ -120,6 +120,11 @@ impl Step {
     pub fn has_wildcard(&self) -> bool {
         self.activity.name == "gather"
     }
+
+    /// Whether it has a wait that its peer is not meant to answer, and may have left before.
+    pub fn waits_in_vain(&self) -> bool {
+        self.activity.name == "lapse"
+    }
 }
 
 impl fmt::Display for Step {
