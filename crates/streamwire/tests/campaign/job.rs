@@ -46,7 +46,7 @@ impl Job {
         fs::create_dir(&scratch)?;
         let mut launcher = Command::new(env::current_exe()?);
         launcher.args(["--as", "launcher", &ranks.to_string()]).args(role);
-        launcher.env(FOLDER, folder.path()).env("TMPDIR", &scratch).env("HOME", &scratch);
+        launcher.env(FOLDER, folder.path()).env("TMPDIR", &scratch);
         launcher.current_dir(&scratch).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut job = Self { ledger, launcher: launcher.spawn()?, ranks, patience, folder };
         conduct(&mut job).map_err(|failure| format!("{failure}\n{}", job.describe()).into())

@@ -153,7 +153,8 @@ pub fn live(run: Run, ledger: &Page) -> Outcome {
     row.enter(Stage::Running);
     Rank { run, ledger, comm: &comm, queue, data, into }.take_part()?;
     row.enter(Stage::Closing);
-    comm.close()?;
+    // A request that was dropped may have failed since the stream drained.
+    comm.close().or_else(|error| if error.kind() == ErrorKind::PeerLost { Ok(()) } else { Err(error) })?;
     row.enter(Stage::Done);
     Ok(())
 }
@@ -272,9 +273,10 @@ impl Rank<'_> {
         thread::sleep(Duration::from_millis(100));
         Ok(match &self.queue {
             Queue::Cpu(_) => !through.load(Ordering::Acquire),
-            // SAFETY: the stream is alive, and its context is current.
             Queue::Cuda(stream) => {
-                (unsafe { sys::cuStreamQuery(stream.cu_stream()) }) == sys::CUresult::CUDA_ERROR_NOT_READY
+                // SAFETY: the stream is alive, and its context is current.
+                let state = unsafe { sys::cuStreamQuery(stream.cu_stream()) };
+                state == sys::CUresult::CUDA_ERROR_NOT_READY
             }
         })
     }
