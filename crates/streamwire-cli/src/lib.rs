@@ -7,6 +7,7 @@ mod place;
 mod run;
 mod status;
 mod topo;
+mod trace;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -40,6 +41,8 @@ enum Command {
     Topo(topo::Topo),
     /// Place the stages of a computation on the machine (experimental)
     Place(place::Place),
+    /// Merge the records that ranks have written under STREAMWIRE_TRACE into one timeline
+    Trace(trace::Trace),
 }
 
 /// How to start this command again, and the arguments that it has now.
@@ -65,6 +68,7 @@ pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Info(info) => info.execute().map(|()| 0),
         Command::Topo(topo) => topo.execute().map(|()| 0),
         Command::Place(place) => place.execute().map(|()| 0),
+        Command::Trace(trace) => trace.execute().map(|()| 0),
     };
     outcome.unwrap_or_else(|error| complain(&error))
 }

@@ -24,12 +24,14 @@ use serde::{Deserialize, Serialize};
 
 use super::mps::Mps;
 use super::processes::{self, Scope};
+use super::recording::Recording;
 use super::roster::Roster;
 use super::signals::{self, Blocked, Forwarding};
 use super::stop::{DRAIN_LIMIT, wait_until};
 use super::supervisor::{Launcher, Supervisor};
 use super::{Job, Outcome, context, directory, wire};
 use crate::interrupt;
+use crate::link::tenancy::Tenancy;
 
 /// The kinds of error that a report preserves. Others become the first.
 const KINDS: [ErrorKind; 6] = [
@@ -76,9 +78,10 @@ impl Report {
 pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
     let (socket, keeper_socket) = UnixStream::pair()?;
     let _forwarding = job.forward_signals.then(|| Forwarding::start(socket.as_fd())).transpose()?;
+    let node = roster.node;
     let keeper = fork(job, roster, keeper_socket)?;
 
-    let mut directory = None;
+    let (mut directory, mut _tenancy) = (None, None);
     let (mut reports, mut stopping) = (BufReader::new(&socket), false);
     let result = loop {
         if !stopping && reports.buffer().is_empty() && interrupt::before_reading(socket.as_fd(), None) {
@@ -87,7 +90,10 @@ pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
             let _ = wire::send_all(&socket, &[Launcher::STOP]);
         }
         match (&mut reports).lines().next().and_then(|line| serde_json::from_str(&line.ok()?).ok()) {
-            Some(Report::Directory(path)) => directory = Some(PathBuf::from(path)),
+            Some(Report::Directory(path)) => {
+                _tenancy = Tenancy::enter(path.clone().into()).ok();
+                directory = Some(PathBuf::from(path));
+            }
             Some(Report::Ended { statuses, first_failure, timed_out, exit_code }) => {
                 let statuses: Vec<_> = statuses.into_iter().map(ExitStatus::from_raw).collect();
                 let first_failure = first_failure.map(|(rank, status)| (rank, ExitStatus::from_raw(status)));
@@ -95,10 +101,16 @@ pub(super) fn run(job: &Job, roster: Roster) -> io::Result<Outcome> {
             }
             Some(Report::Error { kind, message }) => break Err(io::Error::new(KINDS[kind], message)),
             None => {
+                let mut lines = vec!["the job's keeper process died, so the job was killed".to_owned()];
                 if let Some(directory) = &directory {
-                    clean_up_after(keeper, job, directory);
+                    kill_orphans(keeper, job, directory);
+                    let finish =
+                        |recording: Recording| recording.finish(false, |line| lines.push(line.into()));
+                    let traced = Recording::of(job, node, false, directory).map(finish);
+                    lines.extend(traced.and_then(Result::err).map(|error| error.to_string()));
+                    let _ = fs::remove_dir_all(directory);
                 }
-                break Err(io::Error::other("the job's keeper process died, so the job was killed"));
+                break Err(io::Error::other(lines.join("; ")));
             }
         }
     };
@@ -138,6 +150,8 @@ fn keep(
     drop(inherited);
     kept.push(socket.as_raw_fd());
     let result = detach(&kept).and_then(|()| directory::create()).and_then(|directory| {
+        // The user's next job removes the directory if both the keeper and the launcher are killed.
+        let _tenancy = Tenancy::found(directory.path().into());
         Report::Directory(directory.path().into()).send(&socket);
         Supervisor::run(job, roster, directory, Launcher { pid: launcher, socket: &socket })
     });
@@ -177,8 +191,8 @@ fn detach(kept: &[RawFd]) -> io::Result<()> {
     }
 }
 
-/// Does the cleaning of a keeper that was killed.
-fn clean_up_after(keeper: Pid, job: &Job, directory: &Path) {
+/// Ends the processes of a keeper that was killed.
+fn kill_orphans(keeper: Pid, job: &Job, directory: &Path) {
     let orphans = |scope| processes::orphans(keeper, directory, scope);
     let kill = |scope| {
         wait_until(DRAIN_LIMIT, || {
@@ -195,5 +209,4 @@ fn clean_up_after(keeper: Pid, job: &Job, directory: &Path) {
         let _ = mps.quit();
     }
     kill(Scope::Everything);
-    let _ = fs::remove_dir_all(directory);
 }
