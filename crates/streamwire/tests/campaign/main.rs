@@ -16,6 +16,7 @@ mod roles;
 mod soak;
 mod usage;
 
+use std::collections::BTreeSet;
 use std::env;
 use std::fmt::Display;
 use std::process::{Command, ExitCode, Stdio};
@@ -110,15 +111,13 @@ fn long_run(mode: Mode, options: &Options) -> Outcome<ExitCode> {
             faults::campaign(&vec![Case::new(number, calm); options.repeat], options)?
         }
         Mode::Campaign { count, calm } => {
-            let (lacks, first) = (lacks(), first_case(options.seed));
-            for link in [Link::Ucx, Link::Namespaces].into_iter().take(if calm { 1 } else { 2 }) {
-                lacks(link).inspect(|why| println!("Cases over {link} are skipped: {why}."));
-            }
-            let cases = (first..first_case(options.seed + 1)).map(|number| Case::new(number, calm));
-            faults::campaign(
-                &choose(cases.filter(|case| lacks(case.link).is_none()), count, options),
-                options,
-            )?;
+            let (lacks, mut skipped) = (lacks(), BTreeSet::new());
+            let mut can_run = |link| lacks(link).map(|why| skipped.insert((link, why))).is_none();
+            let cases = (first_case(options.seed)..first_case(options.seed + 1))
+                .map(|number| Case::new(number, calm));
+            let cases = choose(cases, |case| can_run(case.link), count, options);
+            skipped.iter().for_each(|(link, why)| println!("Cases over {link} are skipped: {why}."));
+            faults::campaign(&cases, options)?;
         }
         Mode::Parked { gpu: true, .. } if !has("gpu") => {
             println!("Skipped: there is no GPU.");
@@ -129,15 +128,20 @@ fn long_run(mode: Mode, options: &Options) -> Outcome<ExitCode> {
         }
         Mode::Parked { count, gpu } => {
             let runs = (0..first_case(1) as usize).map(|number| Run::new(number, gpu));
-            parked::campaign(&choose(runs, count, options), options)?;
+            parked::campaign(&choose(runs, |_| true, count, options), options)?;
         }
         Mode::Soak(span) => soak::soak(span, has("ucx"), options)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The first `count` cases that the options ask for, each as often as they say.
-fn choose<C: Display + Clone>(all: impl Iterator<Item = C>, count: usize, options: &Options) -> Vec<C> {
-    let wanted = all.filter(|case| case.to_string().contains(&options.only)).take(count);
+/// The first `count` cases that the options ask for and that `can_run`, each as often as they say.
+fn choose<C: Display + Clone>(
+    all: impl Iterator<Item = C>,
+    can_run: impl FnMut(&C) -> bool,
+    count: usize,
+    options: &Options,
+) -> Vec<C> {
+    let wanted = all.filter(|case| case.to_string().contains(&options.only)).filter(can_run).take(count);
     wanted.flat_map(|case| std::iter::repeat_n(case, options.repeat)).collect()
 }
