@@ -1,4 +1,4 @@
-"""Values that ``spawn`` and its ranks leave for each other, in a file that has no name and so goes with them."""
+"""Values that ``spawn`` and its ranks leave each other, in a file that has no name and goes with them."""
 
 import fcntl
 import mmap
