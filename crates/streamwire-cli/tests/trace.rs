@@ -1,14 +1,14 @@
-//! `streamwire run --trace` and `streamwire trace`. Ranks that are shell scripts copy records which the tests make.
+//! `streamwire run --trace` and `streamwire trace`. Ranks that are shell scripts copy records that the tests make.
 
 mod support;
 
-use std::fs;
 use std::time::Duration;
+use std::{env, fs};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use streamwire::launch::Job;
-use support::{Port, Running, Scene, eventually, is_gone, kill};
+use support::{JACOBI, Port, Running, Scene, eventually, family, is_gone, kill};
 
 const RECORD: &str = "cp records/$R.jsonl $STREAMWIRE_TRACE";
 /// Its characters take several bytes, so that some are cut in two between nodes.
@@ -159,4 +159,77 @@ fn the_command_merges_a_folder_and_says_what_is_missing() {
     scene.start("@ trace absent -o out").ends(1, &["cannot read \"absent\""]);
     scene.start("@ trace records -o records").ends(1, &["not a regular file"]);
     scene.start("@ trace records").ends(2, &["--output"]);
+}
+
+/// Every send has an arrow to a receive of another rank with its tag, and each arrow goes forward in time.
+fn assert_all_sends_arrive(events: &[Value]) {
+    let sends: Vec<_> = events
+        .iter()
+        .filter(|event| event["ph"] == "X" && event["name"].as_str().unwrap().contains(" to "))
+        .collect();
+    assert!(sends.len() >= 30, "{} sends", sends.len());
+    for send in sends {
+        let head =
+            events.iter().position(|event| event["flow_in"] == true && event["bind_id"] == send["bind_id"]);
+        let head = head.unwrap_or_else(|| panic!("{send} has no arrow"));
+        let receive = events[..head].iter().rfind(|event| event["args"].is_object()).unwrap();
+        assert!(send["ts"].as_f64() < events[head]["ts"].as_f64(), "{send} {receive}");
+        assert_eq!(send["args"]["peer"], receive["pid"].as_u64().unwrap() - 1, "{send} {receive}");
+        assert_eq!(
+            ["tag", "bytes"].map(|key| &send["args"][key]),
+            ["tag", "bytes"].map(|key| &receive["args"][key])
+        );
+    }
+}
+
+#[test]
+fn every_message_of_a_solver_has_its_arrow() {
+    let scene = Scene::new();
+    for calls in ["persistent", "exchange"] {
+        let job = scene.start(&format!("@ run -n 3 --trace out @ {JACOBI} --calls {calls}"));
+        assert_eq!(job.report()["exact"], true);
+        assert_eq!(ranks(&scene, "out"), [0, 1, 2]);
+        assert_all_sends_arrive(&events(&scene, "out"));
+        scene.assert_no_folder();
+    }
+}
+
+#[test]
+fn ranks_of_another_launcher_record_into_a_folder() {
+    let scene = Scene::new();
+    let torchrun = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500";
+    let start = |rank| scene.start(&format!("RANK={rank} {torchrun} STREAMWIRE_TRACE=records @ {JACOBI}"));
+    [0, 1].map(start).into_iter().for_each(|rank| _ = rank.ends(0, &[]));
+    assert!(scene.start("@ trace records -o out").ends(0, &[]).ends_with("unfinished: 0\n"));
+    assert_all_sends_arrive(&events(&scene, "out"));
+}
+
+#[test]
+fn the_trace_of_a_deadlock_that_is_killed_shows_what_each_rank_waited_for() {
+    const NAME: &str = "the_trace_of_a_deadlock_that_is_killed_shows_what_each_rank_waited_for";
+    if env::var_os("AS_RANK").is_some() {
+        let comm = streamwire::init().unwrap();
+        comm.recv(&mut [0u8; 3], 1 - comm.rank(), 7).unwrap();
+        return;
+    }
+    let (scene, program) = (Scene::new(), env::current_exe().unwrap());
+    let job = scene.start(&format!("AS_RANK=1 @ run -n 2 --trace out {} --exact {NAME}", program.display()));
+    eventually(|| {
+        let files = fs::read_dir(scene.folders().first()?.join("trace")).ok()?.flatten();
+        let waiting = files.filter(|file| fs::read_to_string(file.path()).unwrap().contains("queued"));
+        (waiting.count() == 2).then_some(())
+    });
+    let ranks = family(job.id()).split_off(2);
+    for signal in [Signal::STOP, Signal::KILL] {
+        ranks.iter().for_each(|&rank| kill(rank, signal));
+    }
+    job.ends(137, &["failed first"]);
+    let events = events(&scene, "out");
+    let stuck = events.iter().filter(|event| event["args"]["unfinished"] == true);
+    assert_eq!(
+        stuck
+            .map(|event| json!([event["name"], event["args"]["tag"], event["args"]["bytes"]]))
+            .collect::<Vec<_>>(),
+        [json!(["UNFINISHED recv from 1", 7, 3]), json!(["UNFINISHED recv from 0", 7, 3])]
+    );
 }

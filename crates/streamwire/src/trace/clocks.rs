@@ -43,6 +43,19 @@ impl Axis {
     }
 }
 
+/// Moves the start of a send that was noted only after it had been received, by the same clock. A send that is over
+/// in its call is noted at the end of that, and its thread may have been held up in between.
+pub(super) fn backdate(logs: &mut [Log], arrows: &[Arrow]) {
+    for Arrow { send, receive } in arrows {
+        let (from, received) = (send.log as usize, receive.of(logs));
+        let is_comparable = logs[from].machine == logs[receive.log as usize].machine;
+        if let Some(ended) = received.ended().filter(|_| is_comparable && received.has_succeeded()) {
+            let queued = &mut logs[from].transfers[send.index as usize].queued;
+            *queued = ended.saturating_sub(MIN_FLIGHT).min(*queued);
+        }
+    }
+}
+
 /// Leaves room for sums, whatever a damaged file says.
 fn bounded(time: i128) -> u64 {
     time.clamp(0, 1 << 62) as u64

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::arrows::{self, Arrow};
 use super::chrome::{self, extent};
-use super::clocks::{Axis, MIN_FLIGHT};
+use super::clocks::{Axis, MIN_FLIGHT, backdate};
 use super::destination::Destination;
 use super::log::Log;
 use super::record::{EXTENSION, MAX_TRANSFERS};
@@ -115,6 +115,7 @@ impl Timeline {
 
     pub fn write(mut self, destination: &Destination) -> io::Result<Summary> {
         let arrows = arrows::find(&self.logs);
+        backdate(&mut self.logs, &arrows);
         let axis = Axis::new(&self.logs, &arrows);
         self.attach(arrows, &axis);
         destination.write(|out| chrome::write(out, &self.logs, &axis))?;

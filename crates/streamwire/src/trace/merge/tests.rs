@@ -258,8 +258,18 @@ fn machines_go_by_their_epochs_unless_a_message_would_arrive_before_it_left() {
     assert_eq!(arrows(1, EPOCH - 700), (vec![(0, 301), (400, 900)], 0));
     assert_eq!(arrows(1, EPOCH - 1_000_000), (vec![(0, 3), (102, 900)], 0));
     assert_eq!(arrows(1, EPOCH + 1_000_000), (vec![(0, 799), (898, 900)], 0));
-    // One machine has one clock, whatever its ranks read as its epoch.
-    assert_eq!(arrows(0, EPOCH - 700), (vec![(0, 1001)], 1));
+    // One machine has one clock, whatever its ranks read as its epoch, so there the send was noted late.
+    assert_eq!(arrows(0, EPOCH - 700), (vec![(0, 1001), (898, 900)], 0));
+}
+
+#[test]
+fn an_arrow_that_no_shift_can_turn_forward_is_left_out_with_a_warning() {
+    let (mut first, mut second) = (Rank::new(0), Rank::of("a", 1, 1, EPOCH));
+    first.message(1, "send", 0, [0, 0, 10]).message(2, "recv", 0, [10, 10, 50]);
+    second.message(1, "recv", 0, [0, 0, 10]).message(2, "send", 0, [500, 500, 510]);
+    let trace = Folder::of(&[&first, &second]).merge();
+    assert_eq!(trace.arrows().len(), 1);
+    assert!(trace.summary.warnings[0].ends_with("drift apart: 1"), "{:?}", trace.summary);
 }
 
 #[test]
