@@ -147,6 +147,12 @@ fn a_meeting_place_goes_with_its_last_rank_or_else_with_the_next_job() {
     drop(waiting);
     rank(0, 2, "STREAMWIRE_INIT_TIMEOUT=0.1").ends(1, &["ranks 1-2 did not join"]);
     scene.assert_no_folder();
+
+    let [victim, survivor] = [0, 1].map(|number| rank(number, 3, "STREAMWIRE_INIT_TIMEOUT=5"));
+    thread::sleep(Duration::from_secs(1));
+    drop(victim);
+    survivor.ends(1, &["rank 0"]);
+    scene.assert_no_folder();
 }
 
 #[test]

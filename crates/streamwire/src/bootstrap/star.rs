@@ -53,8 +53,10 @@ pub(crate) fn enter(invitation: Invitation, timeout: Duration) -> Result<(Seat, 
     let purpose = format!("job {}", invitation.identity);
     let venue = Venue::of(&invitation, purpose).map_err(|error| error.in_call("init"))?;
     let mut links = venue.meet(muster()).map_err(|error| error.in_call("init"))?;
+    let secret = invitation.address.is_some().then(|| venue.secret.bytes().into());
     let gather = move |mine: &str| {
-        let _turn = &turn;
+        // The venue's folder is seen to at the end, in case a rank dies before it has left that.
+        let _kept = (&turn, &venue);
         let all = if rank == 0 {
             collect(&muster(), &mut links, mine)
         } else {
@@ -62,7 +64,6 @@ pub(crate) fn enter(invitation: Invitation, timeout: Duration) -> Result<(Seat, 
         };
         all.map_err(|error| error.in_call("init"))
     };
-    let secret = invitation.address.is_some().then(|| venue.secret.bytes().into());
     Ok((Seat { secret, keeps_context: true, ..Seat::new(rank, size) }, gather))
 }
 
@@ -71,7 +72,7 @@ enum Spot {
     /// With this rank's hold on the socket's folder.
     Socket {
         path: PathBuf,
-        _folder: Tenancy,
+        folder: Tenancy,
     },
 }
 
@@ -91,7 +92,7 @@ impl Venue {
                 let whose = format!("{} {} {purpose}", place::machine(), rustix::process::geteuid().as_raw());
                 let name = format!("{}{}", directory::PREFIX, &blake3::hash(whose.as_bytes()).to_hex()[..20]);
                 let folder = Tenancy::share(directory::parent().join(name))?;
-                (Spot::Socket { path: folder.path.join("meeting"), _folder: folder }, Secret::new("none")?)
+                (Spot::Socket { path: folder.path.join("meeting"), folder }, Secret::new("none")?)
             }
         };
         Ok(Self { spot, secret, purpose })
@@ -99,6 +100,14 @@ impl Venue {
 
     /// Gives rank 0 a connection to each other rank, and those one to rank 0.
     fn meet(&self, muster: Muster) -> Result<Vec<Connection>> {
+        let links = self.attend(muster);
+        if let Spot::Socket { folder, .. } = &self.spot {
+            folder.leave();
+        }
+        links
+    }
+
+    fn attend(&self, muster: Muster) -> Result<Vec<Connection>> {
         let mut head = if muster.number == 0 {
             match self.listen() {
                 Ok(listener) => return self.host(listener, muster),

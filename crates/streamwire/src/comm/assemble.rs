@@ -120,7 +120,8 @@ pub(crate) fn assemble(
     // No rank goes on before all can answer.
     let (comm, _) = ranks.step(|| {
         let names = roommates.iter().map(|&other| cards[other].name.as_str());
-        hub.handles = tenancy.map(|tenancy| Handles::open(&tenancy.path, names)).transpose()?;
+        hub.handles = tenancy.as_ref().map(|tenancy| Handles::open(&tenancy.path, names)).transpose()?;
+        tenancy.as_ref().inspect(|tenancy| tenancy.leave());
         let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
         Ok((Comm::new(Endpoint::new(key.id(), rank, config, cards, hub, network, device)?, None), ()))
     })?;

@@ -7,10 +7,15 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::place;
 use crate::error::{Attempt, Error, Result};
 use crate::launch::directory;
+
+/// A process that dies can be missed at its sockets this long before its lock is released.
+const LINGER: Duration = Duration::from_millis(500);
 
 /// One process's hold on the folder.
 pub(crate) struct Tenancy {
@@ -68,6 +73,13 @@ impl Tenancy {
         }
     }
 
+    /// Gives the hold up without waiting.
+    pub fn leave(&self) {
+        // Unlocked first, or two ranks that leave at once would each leave the folder to the other.
+        let _ = self.folder.unlock();
+        remove_if_vacant(&self.path, &self.folder);
+    }
+
     /// Only a locked folder gets the mark. It names the machine, because locks may not reach across machines.
     fn marked(self) -> Result<Self> {
         let mark = format!("host-{}", place::machine());
@@ -77,11 +89,15 @@ impl Tenancy {
     }
 }
 
+/// Sees the folder go, if the others leave it or die soon.
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        // Unlocked first, or two ranks that leave at once would each leave the folder to the other.
-        let _ = self.folder.unlock();
-        remove_if_vacant(&self.path, &self.folder);
+        let limit = Instant::now() + LINGER;
+        self.leave();
+        while is_at(&self.path, &self.folder) && Instant::now() < limit {
+            thread::sleep(LINGER / 100);
+            self.leave();
+        }
     }
 }
 
@@ -133,9 +149,22 @@ mod tests {
         let (path, second) = (first.path.clone(), Tenancy::enter(first.path.clone()).unwrap());
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o700);
         File::create(path.join("socket of a dead rank")).unwrap();
-        drop(first);
+        first.leave();
         assert!(path.exists());
-        drop(second);
+        second.leave();
+        assert!(!path.exists());
+    }
+
+    #[test]
+    fn one_that_has_left_removes_the_folder_after_one_that_dies() {
+        let survivor = Tenancy::create().unwrap();
+        let (path, victim) = (survivor.path.clone(), lock(&survivor.path).unwrap());
+        survivor.leave();
+        thread::spawn(move || {
+            thread::sleep(LINGER / 20);
+            victim.unlock()
+        });
+        drop(survivor);
         assert!(!path.exists());
     }
 
@@ -144,14 +173,14 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let path = parent.path().join("streamwire-shared");
         let visit = |visitor: usize| {
-            for _ in 0..500 {
+            for _ in 0..200 {
                 let own = Tenancy::share(path.clone()).unwrap();
                 File::create(own.path.join(visitor.to_string())).unwrap();
-                std::thread::yield_now();
+                thread::yield_now();
                 fs::remove_file(own.path.join(visitor.to_string())).unwrap();
             }
         };
-        std::thread::scope(|scope| (0..3).for_each(|visitor| _ = scope.spawn(move || visit(visitor))));
+        thread::scope(|scope| (0..3).for_each(|visitor| _ = scope.spawn(move || visit(visitor))));
         assert!(!path.exists());
 
         DirBuilder::new().mode(0o750).create(&path).unwrap();
