@@ -22,6 +22,8 @@ Charm4Py's wheel sends through sockets. Built on Charm++'s MPI layer, it uses sh
 """
 
 import argparse
+import os
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -144,15 +146,15 @@ def measure(
     return total / rounds / 2 * 1e6, host / rounds * 1e6
 
 
-def numpy_row(library: Library) -> str:
+def numpy_row(library: Library, rounds: int) -> str:
     outgoing, incoming = (np.zeros(BYTES, np.uint8) for _ in range(2))
     assert library.plain
     send, recv = library.plain(outgoing, incoming)
-    hop, _ = measure(library, HOST_ROUNDS, partial(np.copyto, outgoing), send, recv, lambda _: incoming)
+    hop, _ = measure(library, rounds, partial(np.copyto, outgoing), send, recv, lambda _: incoming)
     return f"{hop:7.2f} µs/hop"
 
 
-def channel_row(library: Library) -> str:
+def channel_row(library: Library, rounds: int) -> str:
     outgoing, notes = np.zeros(BYTES, np.uint8), {"step": 7}
 
     def arrived(message: tuple[Bytes, object]) -> Bytes:
@@ -160,7 +162,7 @@ def channel_row(library: Library) -> str:
         return message[0]
 
     send, recv = library.channel(outgoing, notes)
-    hop, _ = measure(library, HOST_ROUNDS, partial(np.copyto, outgoing), send, recv, arrived)
+    hop, _ = measure(library, rounds, partial(np.copyto, outgoing), send, recv, arrived)
     return f"{hop:7.2f} µs/hop"
 
 
@@ -201,9 +203,9 @@ HOST_ROWS = {"numpy": numpy_row, "channel": channel_row}
 GPU_ROWS = {"cupy": cupy_arrays, "torch": torch_arrays}
 
 
-def report(library: Library, rows: list[str], gpus: dict[str, Gpu]) -> None:
+def report(library: Library, rows: list[str], gpus: dict[str, Gpu], rounds: int) -> None:
     for row in rows:
-        figures = gpu_row(library, gpus[row]) if row in gpus else HOST_ROWS[row](library)
+        figures = gpu_row(library, gpus[row]) if row in gpus else HOST_ROWS[row](library, rounds)
         if library.rank == 0:
             print(f"{library.name:10} {row:7} {figures}", flush=True)
 
@@ -213,7 +215,7 @@ def require_two(ranks: int) -> None:
         raise SystemExit(f"this benchmark needs 2 ranks, not {ranks}")
 
 
-def over_streamwire(rows: list[str], gpus: dict[str, Gpu]) -> None:
+def over_streamwire(rows: list[str], gpus: dict[str, Gpu], rounds: int) -> None:
     with import_module("streamwire").init(0 if gpus else "cpu") as comm:
         require_two(comm.size)
         peer = 1 - comm.rank
@@ -226,10 +228,10 @@ def over_streamwire(rows: list[str], gpus: dict[str, Gpu]) -> None:
             plain=lambda ours, theirs: (partial(comm.send, ours, peer), partial(comm.recv, theirs, peer)),
             stream_ordered=True,
         )
-        report(library, rows, gpus)
+        report(library, rows, gpus, rounds)
 
 
-def over_mpi4py(rows: list[str], gpus: dict[str, Gpu]) -> None:
+def over_mpi4py(rows: list[str], gpus: dict[str, Gpu], rounds: int) -> None:
     mpi = import_module("mpi4py.MPI")
     comm = mpi.COMM_WORLD
     try:
@@ -246,14 +248,14 @@ def over_mpi4py(rows: list[str], gpus: dict[str, Gpu]) -> None:
                 partial(comm.Recv, [theirs, mpi.BYTE], peer),
             ),
         )
-        report(library, rows, gpus)
+        report(library, rows, gpus, rounds)
     except Exception as error:
         # Otherwise this rank would wait in MPI_Finalize, and the other for its message.
         import_module("mpi4py.run").set_abort_status(error)
         raise
 
 
-def over_charm4py(rows: list[str], gpus: dict[str, Gpu]) -> None:
+def over_charm4py(rows: list[str], gpus: dict[str, Gpu], rounds: int) -> None:
     charm4py = import_module("charm4py")
     charm = charm4py.charm
 
@@ -268,7 +270,7 @@ def over_charm4py(rows: list[str], gpus: dict[str, Gpu]) -> None:
                 barrier=lambda: self.allreduce().get(),
                 channel=lambda *items: (partial(channel.send, *items), channel.recv),
             )
-            report(library, rows, gpus)
+            report(library, rows, gpus, rounds)
 
     def start(_: list[str]) -> None:
         require_two(charm.numPes())
@@ -284,12 +286,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("library", choices=libraries)
     parser.add_argument("rows", nargs="+", choices=[*HOST_ROWS, *GPU_ROWS])
+    parser.add_argument("--rounds", type=int, default=HOST_ROUNDS, help="in a batch of a host row")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("a batch needs at least one round")
+    if options.library == "mpi4py":
+        # MPI has no timeouts, and leaves no stream waiting. streamwire has its `timeout` setting.
+        signal.alarm(int(os.environ.get("PEER_TIME_LIMIT", 0)))
     if options.library == "charm4py" and set(options.rows) != {"channel"}:
         parser.error("charm4py has only the channel row")
     # The arrays come first, so that MPI finds a CUDA context when it starts.
     gpus = {row: GPU_ROWS[row]() for row in options.rows if row in GPU_ROWS}
-    libraries[options.library](options.rows, gpus)
+    libraries[options.library](options.rows, gpus, options.rounds)
 
 
 if __name__ == "__main__":
