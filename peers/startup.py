@@ -30,8 +30,9 @@ def heap() -> int:
 
 
 def resident() -> int:
-    """Return the bytes of this process that are in memory."""
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Return the bytes of this process that are in memory, without its code and other shared pages."""
+    _, pages, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (pages - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def main() -> None:

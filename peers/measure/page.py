@@ -57,7 +57,8 @@ def reason_to_keep(name: str, results: Results) -> str | None:
     measured = [probe for probe in probes if any(probe.name in run for run in results.runs)]
     if name not in results.sections or not measured:
         return "it was not measured"
-    if any(probe.gpu for probe in probes) and not any(probe.gpu for probe in measured):
+    # A peer's own program makes no row alone.
+    if any(probe.gpu for probe in probes) and not any(probe.gpu and not probe.program for probe in measured):
         return "none of its GPU rows was measured"
     return None
 

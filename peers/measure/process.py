@@ -39,7 +39,7 @@ class Outcome:
         lines = [line.strip() for line in self.stderr.splitlines() if any(map(str.isalpha, line))]
         errors = [line for line in lines if "error" in line.lower()]
         ending = f"not over after {self.seconds:.0f} s" if self.status is None else f"status {self.status}"
-        return ": ".join([ending, *(line[:200] for line in errors[:1] or lines[-1:])])
+        return ": ".join([ending, *(line[:200] for line in (errors or lines)[:1])])
 
 
 class Shell:

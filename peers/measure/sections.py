@@ -78,7 +78,7 @@ def messages() -> Section:
         *by_size("Host", p.HOST, MPICH, p.MPICH_HOST, dict.fromkeys([16, MIB, LONG[1]])),
     ]
     on_gpu = {"streamwire": line(p.GPU), "NVSHMEM": line(p.NVSHMEM), OPEN_MPI: line(p.OPEN_MPI_GPU)}
-    on_gpu |= {MEMCPY: line(p.FLOOR, "memcpy"), "streamwire in a graph": line(p.GRAPH)}
+    on_gpu |= {MEMCPY: line(p.FLOOR, "memcpy")}
     on_host = {"streamwire": line(p.HOST), MPICH: line(p.MPICH_HOST), OPEN_MPI: line(p.OPEN_MPI_HOST)}
     plots = [
         Plot("hop-gpu.svg", "A kernel and a message, between two processes on one GPU", on_gpu),
