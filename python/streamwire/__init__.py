@@ -15,7 +15,18 @@ from pathlib import Path as _Path
 from . import topo
 from ._buffer import Buffer
 from ._constants import ANY, NULL
-from ._errors import Aborted, Cancelled, Closed, Error, Limit, Mismatch, PeerLost, RankFailed, Timeout, Truncated
+from ._errors import (
+    Aborted,
+    Cancelled,
+    Closed,
+    Error,
+    Limit,
+    Mismatch,
+    PeerLost,
+    RankFailed,
+    Timeout,
+    Truncated,
+)
 from ._join import init, join
 from ._listen import connect, listen
 from ._native import VERSION as __version__

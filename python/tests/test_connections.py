@@ -101,7 +101,10 @@ def test_ctrl_c_ends_the_waits(listener, unheard):
     # A job in the background inherits SIGINT ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        for wait in (lambda: listener.accept(timeout=math.inf), lambda: sw.connect(unheard, timeout=math.inf)):
+        for wait in (
+            lambda: listener.accept(timeout=math.inf),
+            lambda: sw.connect(unheard, timeout=math.inf),
+        ):
             with pytest.raises(KeyboardInterrupt):
                 signalled(wait)
     finally:

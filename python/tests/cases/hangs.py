@@ -64,7 +64,9 @@ def a_wait_that_was_given_up_is_no_longer_reported(comm, kit):
 @case("cpu-numpy")
 def counters_follow_the_messages(comm, kit):
     def sent():
-        return np.sum([(one.sent, one.sent_bytes) for one in comm.counters() if one.peer != comm.rank], axis=0)
+        return np.sum(
+            [(one.sent, one.sent_bytes) for one in comm.counters() if one.peer != comm.rank], axis=0
+        )
 
     comm.barrier()
     before, peer = sent(), 1 - comm.rank

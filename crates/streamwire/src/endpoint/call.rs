@@ -215,6 +215,15 @@ impl Endpoint {
         }
         self.tidy();
         let alone = entries.len() == 1;
+        // All at once, so that peers which cannot be reached do not each take their time in turn.
+        for rank in entries
+            .iter()
+            .filter_map(|entry| entry.what.peer)
+            .filter(|&rank| !alone && self.peer(rank).is_none())
+        {
+            // Its entry finds the error again.
+            let _ = self.dial(rank);
+        }
         for entry in entries.iter_mut().filter(|entry| !entry.null) {
             entry.alone = alone;
             self.prepare(entry, call.stream, target.lane()).map_err(|error| entry.blame(error))?;
@@ -302,17 +311,14 @@ impl Endpoint {
 
     /// Tells a receiver that its message will not come.
     pub fn send_failure(&self, rank: u32, key: Key, deadline: Option<Instant>) {
-        let call = Call { name: "send", stream: None, blocking: true, deadline, context: key.context };
-        let what = call.operation(&None, true, Some(rank), Some(key.tag));
         // The caller is returning an error already. A peer that cannot be told finds out when this rank closes.
         let _ = self.connect(rank, deadline);
-        let _ = self.persist(what, deadline, false, &mut None, |state| match self.peer(rank) {
-            Some(peer) => state.try_send_failure(self, peer, key),
-            None => {
-                let channel = state.channel(rank);
-                channel.untold.extend((!channel.fate.is_gone()).then_some(key));
-                Ok(())
-            }
-        });
+        let mut state = self.state.lock();
+        let channel = state.channel(rank);
+        channel.untold.extend((!channel.fate.is_gone()).then_some(key));
+        if let Some(peer) = self.peer(rank) {
+            state.tell_untold(self, peer);
+            self.hand_over(&state);
+        }
     }
 }

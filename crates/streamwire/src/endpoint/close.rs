@@ -210,7 +210,7 @@ impl Endpoint {
         self.surveys.stop();
         self.tracer.as_ref().inspect(|tracer| tracer.stop());
         self.shared.control().ring(Some(Urgency::Urgent));
-        self.hub.shut();
+        self.hub.shut(in_order);
         self.network.as_ref().inspect(|network| network.leave(in_order, deadline));
         let current = std::thread::current().id();
         // A task that the progress thread has woken may be the one that closes.

@@ -28,6 +28,7 @@ use crate::group::{Group, Numbering, Traffic, check_rank};
 use crate::scratch::{Scratch, spare};
 use crate::stream::Stream;
 use crate::stream::lane::Lane;
+use crate::trace::recorder;
 
 spare!(SORTED: &'static Entry<'static>);
 
@@ -38,6 +39,8 @@ pub(super) struct Entry<'a> {
     pub context: u32,
     pub form: Form,
     pub deadline: Option<Instant>,
+    /// When it was called, if the rank is traced.
+    pub called: u64,
     /// It is the only message of its call.
     pub alone: bool,
     pub null: bool,
@@ -116,6 +119,7 @@ impl Endpoint {
             context: call.context,
             form: call.form(),
             deadline: call.deadline,
+            called: self.tracer.as_ref().map_or(0, |_| recorder::now()),
             alone: false,
             null: item.peer == Source::Null,
             bytes: Bytes { address: 1, len: 0, shape: None, location: Location::Pageable },

@@ -101,7 +101,7 @@ impl Endpoint {
         }
     }
 
-    fn dial(&self, rank: u32) -> Result<()> {
+    pub(super) fn dial(&self, rank: u32) -> Result<()> {
         let refusal = self.state.lock().refusal.clone();
         refusal.map_or_else(|| self.dial_regardless(rank), Err)
     }
@@ -176,9 +176,7 @@ impl Endpoint {
             peer.tell(Frame::Closing {});
         }
         if peer.memory.is_some() { &mut state.connected } else { &mut state.remote }.push(Arc::clone(&peer));
-        for key in std::mem::take(&mut state.channel(rank).untold) {
-            let _ = state.try_send_failure(self, &peer, key);
-        }
+        state.tell_untold(self, &peer);
         known.peer.get_or_init(|| peer);
         self.shared.control().ring(None);
     }

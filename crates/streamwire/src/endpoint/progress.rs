@@ -27,6 +27,10 @@ pub(super) type Guard<'a> = MutexGuard<'a, State>;
 impl State {
     /// Takes in mail and fails what has to fail. Says whether there was anything to do.
     pub fn tend(&mut self, endpoint: &Endpoint) -> bool {
+        if std::mem::take(&mut self.has_untold) {
+            let peers = (0..endpoint.size() as u32).filter_map(|rank| endpoint.peer(rank));
+            peers.for_each(|peer| _ = self.tell_untold(endpoint, peer));
+        }
         let (mail, chores) = (self.has_mail(endpoint), self.has_chores(endpoint));
         if !(mail || chores) {
             return false;
@@ -108,6 +112,7 @@ impl State {
         let awaits_network = self.prompt_receives > 0 && endpoint.network.is_some();
         !self.doomed.is_empty()
             || self.chores
+            || self.has_untold
             || !self.arrivals.is_empty()
             || awaits_network
             || self.active.iter().any(unattended)

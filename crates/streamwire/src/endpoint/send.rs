@@ -43,6 +43,9 @@ struct Routed {
 
 impl State {
     pub fn room(&mut self, endpoint: &Endpoint, peer: &Peer, limit: u64) -> Result<(), Stall> {
+        if self.has_untold && !self.tell_untold(endpoint, peer) {
+            return Err(Stall::Peer);
+        }
         let channel = self.channel(peer.rank);
         let room = match &peer.memory {
             Some(memory) => channel.producer.room(memory.ring_from(endpoint.rank), limit),
@@ -72,8 +75,20 @@ impl State {
         Ok(())
     }
 
+    /// Tells a peer of as many failed messages as its ring has room for. Says whether that is all.
+    pub fn tell_untold(&mut self, endpoint: &Endpoint, peer: &Peer) -> bool {
+        let mut untold = std::mem::take(&mut self.channel(peer.rank).untold);
+        let told =
+            untold.iter().take_while(|&&key| self.try_send_failure(endpoint, peer, key).is_ok()).count();
+        untold.drain(..told);
+        let is_all = untold.is_empty();
+        self.channel(peer.rank).untold = untold;
+        self.has_untold |= !is_all;
+        is_all
+    }
+
     /// Sends word that a message will not come, so that its receive fails instead of waiting.
-    pub fn try_send_failure(&mut self, endpoint: &Endpoint, peer: &Peer, key: Key) -> Result<(), Stall> {
+    fn try_send_failure(&mut self, endpoint: &Endpoint, peer: &Peer, key: Key) -> Result<(), Stall> {
         if self.channel(peer.rank).fate.is_gone() || self.closing {
             return Ok(());
         }

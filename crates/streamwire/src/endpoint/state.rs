@@ -49,7 +49,7 @@ pub(super) struct Channel {
     pub gone_at: Option<Instant>,
     /// Some operation has failed for its death.
     pub mourned: bool,
-    /// Messages that have failed before it was connected, of which it is told first.
+    /// Messages that have failed while it was not connected or its ring was full, of which it is told first.
     pub untold: Vec<Key>,
     lingering: VecDeque<Lingering>,
 
@@ -126,6 +126,8 @@ pub(super) struct State {
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_transfers: Vec<Box<Transfer>>,
     pub spare_payloads: Vec<Vec<u8>>,
+    /// Some peer that is connected may have [`Channel::untold`] failures.
+    pub has_untold: bool,
 }
 
 impl State {

@@ -21,7 +21,7 @@ use crate::status::this_thread;
 use crate::stream::lane::{Lane, Point};
 use crate::trace::lookout::Lookout;
 use crate::trace::record::Strand;
-use crate::trace::recorder::{Recorder, Span};
+use crate::trace::recorder::{Recorder, Span, now};
 
 /// A rank that is killed loses the records of this long.
 const FLUSH: Duration = Duration::from_millis(20);
@@ -64,7 +64,8 @@ impl Tracer {
         lane: Option<&Arc<Lane>>,
         after: &[Point],
     ) -> Span {
-        let span = self.begin(what, bytes, lane.map_or_else(this_thread, |lane| lane.name.to_string()));
+        let span =
+            self.begin(what, bytes, lane.map_or_else(this_thread, |lane| lane.name.to_string()), now());
         self.ready_after(span, after.into());
         span
     }
@@ -79,7 +80,10 @@ impl Tracer {
 
     pub fn begin_entry(&self, entry: &Entry<'_>) -> Span {
         let own = entry.behind.last().filter(|_| entry.form.order != Order::Host);
-        self.begin_after(&entry.what, entry.bytes.len as u64, own.map(|point| &point.lane), &entry.behind)
+        let place = own.map_or_else(this_thread, |point| point.lane.name.to_string());
+        let span = self.begin(&entry.what, entry.bytes.len as u64, place, entry.called);
+        self.ready_after(span, entry.behind.clone());
+        span
     }
 
     /// Has operations concluded as soon as a stream is at `end`, and not in batches.
@@ -116,7 +120,7 @@ impl Tracer {
     pub fn note_failed_send(&self, peer: u32, key: Key) {
         let call = Call { name: "send", stream: None, blocking: true, deadline: None, context: key.context };
         let what = call.operation(&None, true, Some(peer), Some(key.tag));
-        let span = self.begin(&what, 0, this_thread());
+        let span = self.begin(&what, 0, this_thread(), now());
         self.match_message(span, &what, Status { tag: key.tag, path: Path::Inline, ..Status::NULL });
         self.fail(
             span,

@@ -211,9 +211,10 @@ impl Hub {
         }
     }
 
-    pub fn shut(&self) {
-        if let (Some((_open, name)), Directory::Folder(folder)) =
-            (self.listening.lock().take(), &self.directory)
+    /// Unless that is `in_order`, ranks that come later find it [abandoned](Self::was_abandoned).
+    pub fn shut(&self, in_order: bool) {
+        if let (Some((_open, name)), Directory::Folder(folder), true) =
+            (self.listening.lock().take(), &self.directory, in_order)
         {
             match &self.handles {
                 Some(handles) => handles.mark_closed(&name),
@@ -254,7 +255,7 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.shut();
+        self.shut(true);
     }
 }
 

@@ -12,9 +12,11 @@ use crate::stream::lane::{Lane, Point};
 /// Bounds the error of a time, where a core is free.
 const LONGEST_NAP: Duration = Duration::from_micros(100);
 
+/// The values of a lane's clock that are awaited, in order.
+type Awaited<T> = VecDeque<(u64, T)>;
+
 struct Watched<T> {
-    /// With the values that are awaited, in order.
-    lanes: Vec<(Arc<Lane>, VecDeque<(u64, T)>)>,
+    lanes: Vec<(Arc<Lane>, Awaited<T>)>,
     has_news: bool,
     stopped: bool,
 }

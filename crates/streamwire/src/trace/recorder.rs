@@ -53,7 +53,7 @@ fn nanoseconds(clock: ClockId) -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     nanoseconds(ClockId::Monotonic)
 }
 
@@ -83,10 +83,10 @@ impl Recorder {
         Ok(recorder)
     }
 
-    /// `place` is the stream or the thread that orders it.
-    pub fn begin(&self, what: &Operation, bytes: u64, place: String) -> Span {
+    /// `place` is the stream or the thread that orders it, and `at` the time of its call.
+    pub fn begin(&self, what: &Operation, bytes: u64, place: String, at: u64) -> Span {
         let (range, mut book) = (self.nvtx.map(|nvtx| nvtx.start(what.to_string())), self.book.lock());
-        let (span, at) = (Span(book.begun), now());
+        let span = Span(book.begun);
         book.begun += 1;
         book.open.insert(span, Open { is_ready: false, range });
         let (call, Operation { sends, peer, .. }) = (what.call.into(), *what);

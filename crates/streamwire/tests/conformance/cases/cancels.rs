@@ -18,6 +18,9 @@ pub fn cases() -> Vec<Case> {
             .needs(sends_wait),
         case!(another_thread_can_abort_every_wait),
         case!(another_thread_can_abort_a_close),
+        case!(an_abort_is_a_death_to_a_stranger_too)
+            .cpu()
+            .needs(|setup| setup.is_local() && !setup.threads()),
     ]
 }
 
@@ -106,7 +109,10 @@ fn of_a_cancel_and_a_match_exactly_one_wins(rank: &Rank) -> Outcome {
         rank.side.meet()?;
         let mut dawdle = || (0..dice.below(4)).for_each(|_| std::thread::yield_now());
         dawdle();
-        let is_cancelled = attempt(rank, end, &buffer, || Ok(dawdle()))?;
+        let is_cancelled = attempt(rank, end, &buffer, || {
+            dawdle();
+            Ok(())
+        })?;
         let mut theirs = [0u8];
         rank.exchange([(&[u8::from(is_cancelled)], rank.peer(), 1)], [(&mut theirs, rank.peer(), 1)])?;
         assert_eq!(theirs == [1], is_cancelled);
@@ -169,6 +175,15 @@ fn another_thread_can_abort_a_close(rank: &Rank) -> Outcome {
             comm.clone().abort();
             assert_fails(closing.join().unwrap(), &[ErrorKind::Closed], "left the job");
         });
+    }
+    Ok(())
+}
+
+fn an_abort_is_a_death_to_a_stranger_too(rank: &Rank) -> Outcome {
+    rank.leads().then(|| rank.comm.clone().abort());
+    rank.side.meet()?;
+    if !rank.leads() {
+        assert_fails(rank.recv(&mut [0u8], 0, 0), &[ErrorKind::PeerLost], "rank 0 has died");
     }
     Ok(())
 }

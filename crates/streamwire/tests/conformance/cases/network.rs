@@ -28,6 +28,9 @@ pub fn cases() -> Vec<Case> {
             .cpu()
             .configure(|config| config.peer_timeout = None)
             .needs(|setup| !setup.threads()),
+        case!(a_channel_times_out_while_its_receiver_is_stopped)
+            .cpu()
+            .needs(|setup| setup.is_local() && !setup.threads()),
         case!(an_exchange_may_send_more_than_staging_limit)
             .cpu()
             .configure(|config| config.staging_limit = LONG as u64)
@@ -129,6 +132,20 @@ fn a_barrier_times_out_while_a_stranger_is_stopped(rank: &Rank) -> Outcome {
     }
     drop(stopped);
     Ok(())
+}
+
+/// The ring fills between a message's label and its last part, and has no room for word of that.
+fn a_channel_times_out_while_its_receiver_is_stopped(rank: &Rank) -> Outcome {
+    let (channel, parts) = (rank.channel(rank.peer(), 0)?, [[7u8]; 1000]);
+    let stopped = Stopped::first_rank(rank)?;
+    if rank.leads() {
+        assert_eq!(channel.recv()?.head(), [2]);
+        return Ok(());
+    }
+    let outcome = channel.with_timeout(BRIEF).send(&[1], parts.iter().map(|part| (part.into(), None)));
+    assert_fails(outcome, &[ErrorKind::Timeout], "not responding");
+    drop(stopped);
+    Ok(channel.send(&[2], [])?)
 }
 
 fn an_exchange_may_send_more_than_staging_limit(rank: &Rank) -> Outcome {
