@@ -158,13 +158,16 @@ __device__ inline u64 acquire(const u64* word) {
 }
 
 // An atomic that returns nothing. On an address that might be shared memory, the built-in ones wait for an answer.
-#define SW_REDUCTION(name, operation)                                                             \
-  __device__ inline void name(u64* word, u64 value) {                                             \
-    asm volatile("red.relaxed.sys.global." operation " [%0], %1;" ::"l"(word), "l"(value) : "memory"); \
+#define SW_REDUCTION(name, scope, operation)                                                                 \
+  __device__ inline void name(u64* word, u64 value) {                                                        \
+    asm volatile("red.relaxed." scope ".global." operation " [%0], %1;" ::"l"(word), "l"(value) : "memory"); \
   }
-SW_REDUCTION(add, "add.u64")
-SW_REDUCTION(raise_to, "max.u64")
-SW_REDUCTION(set_bits, "or.b64")
+SW_REDUCTION(add, "sys", "add.u64")
+SW_REDUCTION(raise_to, "sys", "max.u64")
+SW_REDUCTION(set_bits, "sys", "or.b64")
+// Over PCIe, host memory has atomics only among one GPU's threads. A CPU sees them after a far fence.
+SW_REDUCTION(add_on_host, "gpu", "add.u64")
+SW_REDUCTION(raise_on_host, "gpu", "max.u64")
 #undef SW_REDUCTION
 
 __device__ inline void fence(bool far) {

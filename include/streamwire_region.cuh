@@ -50,7 +50,7 @@ __device__ inline void leave(u64* door) { add(door, 0 - 2ull); }
 
 // The data must have been fenced. The mirror is written when this returns.
 __device__ inline void give_signal(u64* counter, u64* mirror) {
-  raise_to(mirror, atomicAdd_system(counter, 1ull) + 1);
+  raise_on_host(mirror, atomicAdd_system(counter, 1ull) + 1);
   fence(true);
 }
 
@@ -98,15 +98,15 @@ struct Ticket {
   ulonglong2 tallies;
 
   __device__ Ticket(const Region& region, u64 signal, u64 take) : region(region), signal(signal), take(take) {
-    asm volatile("atom.acquire.sys.global.add.u64 %0, [%1], %2;" : "=l"(last) : "l"(region.claims + signal), "l"(take) : "memory");
-    last += take;
+    last = atomicAdd(region.claims + signal, take) + take;
+    fence(true);
     tallies = load_two(region.tallies + 2 * signal);
   }
 
   __device__ bool is_due() const { return acquire(region.counters + signal) + tallies.x >= tallies.y + last; }
 
   __device__ bool give_up(u64 why) const {
-    add(region.claims + signal, 0 - take);
+    add_on_host(region.claims + signal, 0 - take);
     fence(true);
     return blow(region.fuse, region.failure_seen, why), false;
   }

@@ -100,10 +100,7 @@ fn a_stopped_rank_is_named_and_stays_a_member() {
     let (ranks, launcher) = ([0, 1, 2].map(|rank| process_of(&scene, rank)), job.id().to_string());
     status_with(&scene, &launcher, NEAR_MISS);
     kill(ranks[0], Signal::STOP);
-    let stopped = format!(
-        "rank 2 waits for rank 0, which is stopped, by a signal or in a debugger (process {})",
-        ranks[0]
-    );
+    let stopped = format!("- rank 0 is stopped, by a signal or in a debugger (process {})", ranks[0]);
     status_with(&scene, &launcher, &stopped);
     ranks.iter().for_each(|&rank| kill(rank, Signal::STOP));
     thread::sleep(Duration::from_millis(100));

@@ -112,6 +112,14 @@ static void finish() {
   OK(sw_check(comm));
 }
 
+// A pair's ranks map each other's memory during its first prepare, and compute-sanitizer knows only the memory that was
+// mapped when a kernel was launched.
+static void await_mappings() {
+  cudaStreamCaptureStatus status;
+  CUDA(cudaStreamIsCapturing(stream, &status));
+  if (status == cudaStreamCaptureStatusNone) finish();
+}
+
 static void one_replay(const std::function<void()> &body) {
   begin_replay<<<1, 1, 0, stream>>>(score);
   CUDA(cudaGetLastError());
@@ -205,6 +213,7 @@ static void partitions_on_the_stream(Memory &memory, int count) {
   auto body = [&] {
     OK(sw_start_all(pair, 2, order));
     OK(sw_prepare(pair[1], order));
+    await_mappings();
     memory.fill(out, count);
     OK(sw_pready_range(pair[1], 0, 3, order));
     OK(sw_parrived(pair[0], 0, order, nullptr));
@@ -240,6 +249,7 @@ static void partitions_in_kernels() {
   auto body = [&] {
     OK(sw_start_all(pair, 2, order));
     OK(sw_prepare_all(pair, 2, order));
+    await_mappings();
     memory.fill(out, LONG);
     mark<<<PARTITIONS, 128, 0, stream>>>(handles[1]);
     await_and_verify<<<1, 256, 0, stream>>>(handles[0], {in, LONG, 1, peer, score});

@@ -18,7 +18,7 @@ With none of these, a short run of each kind, with the usual options of a test b
   --seed S         Which cases (1)
   --only TEXT      Only cases with this in their description, such as SIGSTOP or UCX
   --repeat N       Each case this often (1)
-  --jobs N         Cases at a time (2, and 6 on a GPU)
+  --jobs N         Cases at a time (2)
   --slack TIME     What a failure may take beyond its promise (5s)
   --patience TIME  How long a rank may stand still before it has hung (60s)";
 
@@ -54,9 +54,7 @@ pub fn are_ours(arguments: &[&str]) -> bool {
 
 pub fn parse(arguments: &[&str]) -> Outcome<(Mode, Options)> {
     let (mut mode, mut options) = (None, Options::default());
-    if arguments.contains(&"--gpu-runs") {
-        options.jobs = 6;
-    }
+
     for pair in arguments.chunks(2) {
         let &[name, value] = pair else { return Err(format!("{} needs a value", pair[0]).into()) };
         match name {

@@ -23,7 +23,7 @@ pub fn run_all<C: Display + Sync, T: Send + Sync>(
                 Ok(result) => _ = results[index].set(result),
                 Err(failure) => println!("\nFAILED: {case}: {failure}"),
             }
-            if (index + 1).is_multiple_of(100) {
+            if (index + 1).is_multiple_of(if cases.len() > 200 { 100 } else { 25 }) {
                 println!("{} of {}", index + 1, cases.len());
             }
         }

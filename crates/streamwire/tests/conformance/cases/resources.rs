@@ -80,7 +80,7 @@ fn other_users_are_shut_out(rank: &Rank) -> Outcome {
             path.display()
         );
     }
-    // A socket outside the folder, such as an abstract one, would not have its protection.
+    // A socket outside the folder, such as an abstract one, does not have its protection.
     for (path, _) in files.iter().filter(|(_, target)| target.starts_with("socket:")) {
         let number = path
             .file_name()
@@ -96,8 +96,33 @@ fn other_users_are_shut_out(rank: &Rank) -> Outcome {
         let name = address.path_bytes().or(address.abstract_name()).unwrap_or_default();
         let inside =
             address.abstract_name().is_none() && name.starts_with(folder.as_os_str().as_encoded_bytes());
+        if address.abstract_name().is_some_and(|name| name.starts_with(b"streamwire/")) {
+            assert_reports_only_to_its_user(name)?;
+            continue;
+        }
         assert!(name.is_empty() || inside, "a socket is at {address:?}");
     }
+    Ok(())
+}
+
+/// The status socket has no folder, and checks its callers itself. Only root can play another user.
+fn assert_reports_only_to_its_user(name: &[u8]) -> Outcome {
+    use std::io::Read;
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixStream};
+
+    let ask = || {
+        let mut text = String::new();
+        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?
+            .read_to_string(&mut text)
+            .map(|_| text)
+    };
+    assert!(ask()?.starts_with("{\"job\":"));
+    // It changes the user of this one thread, and makes the process undumpable.
+    let as_nobody = || rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(65534)).is_ok().then(ask);
+    let told = std::thread::scope(|scope| scope.spawn(as_nobody).join().unwrap());
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::Dumpable)?;
+    assert_eq!(told.transpose()?.unwrap_or_default(), "");
     Ok(())
 }
 
