@@ -201,6 +201,8 @@ pub struct Slot {
     pieces_copied: AtomicU64,
     ticket: AtomicU64,
     terms: AtomicU64,
+    /// In the cache line of `main`, which a receive reads next.
+    standing: AtomicU64,
     /// A send's message, or a receive's own buffer.
     pub main: WindowCell,
     /// A receive's device landing. In a send's slot, the buffer of a visitor that invites the owner to help.
@@ -209,7 +211,6 @@ pub struct Slot {
     pub third: WindowCell,
     /// The [walk](crate::shape::Shape::write_walk) of `main`, if the terms say so. A reset leaves it as it is.
     pub walk: WindowCell,
-    standing: AtomicU64,
 }
 
 impl Slot {

@@ -286,6 +286,7 @@ static void halo() {
   OK(sw_grid(comm, 2, dims, periodic, &grid));
   OK(sw_halo(comm, &field, 1, grid, widths, SW_CORNERS, &plan));
   EXPECT(sw_halo_neighbours(plan) == 8);
+  map_ahead(comm, block.values);
   for (Way way : {STREAM, GRAPH, THREAD}) {
     rounds(way, 1, [&] {
       fill(block);

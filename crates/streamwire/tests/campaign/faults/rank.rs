@@ -208,6 +208,10 @@ impl Rank {
                 comm.recv(&mut bytes, rank, FAREWELL).expect("what was sent is delivered");
                 assert_same(&bytes, &pattern(len, self.own as u64), "a wrong farewell");
             }
+            // While a rank is closing it may have a receive queued, which a sender on another host cannot see.
+            if self.case.fault == Fault::Close {
+                within(self.case.promise() + self.slack, || comm.send(&[0u8], rank, NEVER).is_err());
+            }
             for outcome in [comm.send(&[0u8], rank, NEVER), comm.probe(rank, NEVER).map(drop)] {
                 assert_eq!(outcome.expect_err("the rank is lost").kind(), PeerLost);
             }

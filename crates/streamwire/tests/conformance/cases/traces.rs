@@ -65,7 +65,8 @@ fn a_message_is_queued_ready_and_finished_in_turn(rank: &Rank) -> Outcome {
     let end = rank.usual_end();
     for (tag, len) in [(0, INLINE), (1, LONG)] {
         let (buffer, gate) = (rank.blank(end.kind, len)?, Gate::new(rank)?);
-        rank.path(rank.peer())?;
+        // This connects, and frees what earlier cases have left, which would otherwise wait for the gate.
+        rank.path(rank.peer()).and_then(|_| rank.check())?;
         rank.side.meet()?;
         let pending = match rank.leads() {
             true => gate.stall(rank, end.order).and(Ok(rank.at(end).send(&buffer, 1, tag)?))?,
