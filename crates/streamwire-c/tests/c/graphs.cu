@@ -112,6 +112,13 @@ static void finish() {
   OK(sw_check(comm));
 }
 
+// After a prepare, for the same reason as `map_ahead`.
+static void await_mappings() {
+  cudaStreamCaptureStatus status;
+  CUDA(cudaStreamIsCapturing(stream, &status));
+  if (status == cudaStreamCaptureStatusNone) finish();
+}
+
 static void one_replay(const std::function<void()> &body) {
   begin_replay<<<1, 1, 0, stream>>>(score);
   CUDA(cudaGetLastError());
@@ -150,7 +157,7 @@ static void with_every_memory(const std::function<void(Memory &, int)> &body) {
     for (int count : {PARTITIONS, LONG}) {
       if (rank == 0) fprintf(stderr, "  memory %d, %d elements\n", kind, count);
       Memory memory(kind);
-      if (kind == OUR_DEVICE || kind == PLAIN_DEVICE) map_ahead(comm, memory.values);
+      if (kind == OUR_DEVICE) map_ahead(comm, memory.values);
       body(memory, count);
     }
   }
@@ -206,6 +213,7 @@ static void partitions_on_the_stream(Memory &memory, int count) {
   auto body = [&] {
     OK(sw_start_all(pair, 2, order));
     OK(sw_prepare(pair[1], order));
+    await_mappings();
     memory.fill(out, count);
     OK(sw_pready_range(pair[1], 0, 3, order));
     OK(sw_parrived(pair[0], 0, order, nullptr));
@@ -232,7 +240,6 @@ __global__ void await_and_verify(sw_device_handle handle, Pattern pattern) {
 
 static void partitions_in_kernels() {
   Memory memory(PLAIN_DEVICE);
-  map_ahead(comm, memory.values);
   int *out = memory.values, *in = out + LONG;
   sw_persistent_t *pair[2];
   sw_device_handle handles[2];
@@ -242,6 +249,7 @@ static void partitions_in_kernels() {
   auto body = [&] {
     OK(sw_start_all(pair, 2, order));
     OK(sw_prepare_all(pair, 2, order));
+    await_mappings();
     memory.fill(out, LONG);
     mark<<<PARTITIONS, 128, 0, stream>>>(handles[1]);
     await_and_verify<<<1, 256, 0, stream>>>(handles[0], {in, LONG, 1, peer, score});

@@ -81,7 +81,7 @@ impl Scene {
 
     #[track_caller]
     pub fn assert_no_folder(&self) {
-        assert_eq!(self.folders(), [Path::new(""); 0]);
+        assert_eq!(self.folders(), Vec::<PathBuf>::new());
     }
 
     /// The checksum of [`JACOBI`] on one rank.
