@@ -276,6 +276,12 @@ impl Slot {
         self.decide(TAKEN)
     }
 
+    /// For an owner whose send is matched before the slot is published. A locked instruction would wait for the cache
+    /// lines that the reset has yet to get back from the last visitor.
+    pub fn give(&self) {
+        self.standing.store(TAKEN, Relaxed);
+    }
+
     /// For the owner: says whether no receive is ever going to match the send.
     pub fn withdraw(&self) -> bool {
         self.decide(WITHDRAWN)

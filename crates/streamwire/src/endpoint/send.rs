@@ -193,7 +193,7 @@ impl State {
         let index = transfer.kit.slot.unwrap_or_default();
         let slot = endpoint.shared.slot(index);
         slot.main.set(window);
-        attended.inspect(|_| _ = slot.take());
+        attended.inspect(|_| slot.give());
         let mirrors_ready =
             offer.memory == Memory::Device && endpoint.mirrors_ready(entry.form, Some(peer), direct);
         slot.set_terms(Terms { mirrors_ready, has_walk: entry.show_walk(slot, direct), ..Terms::default() });
