@@ -52,19 +52,21 @@ def run_cases(name, titles):
                 outcomes[title] = None
             except BaseException:
                 outcomes[title] = f"rank {comm.rank}: {traceback.format_exc()}"
-                settle(comm, kit)
+                outcomes[title] += "".join(f"Unreported: {error!r}\n" for error in settle(comm, kit))
     world.close()
     return outcomes
 
 
 def settle(comm, kit):
-    """Keep a case's failures from being reported to the next."""
+    """Take the failures that a case left behind, so that the next does not get them."""
     kit.synchronize()
+    errors = []
     while True:
         try:
-            return comm.check()
-        except sw.Error:
-            pass
+            comm.check()
+            return errors
+        except sw.Error as error:
+            errors.append(error)
 
 
 def values(shape, dtype="float32", seed=0):
