@@ -13,7 +13,7 @@
 //! So a message that found no receive on the board will be found by a later call of the receiver, which can
 //! queue whatever GPU work it needs.
 
-use crate::key::{Key, Pattern};
+use crate::key::{KINDS, Key, Pattern};
 use crate::ring::{Envelope, Producer, Ring};
 use crate::sync::{Acquire, AtomicU32, AtomicU64, Relaxed, Release, sized};
 
@@ -79,7 +79,8 @@ pub struct Board {
     /// The holder's rank plus one.
     lock: AtomicU32,
     posts: AtomicU64,
-    wildcards: List,
+    /// How many receives there are of each kind, so that a search skips the kinds that a program does not use.
+    counts: [AtomicU32; KINDS],
     bins: [List; BINS],
     entries: [Entry; ENTRIES],
 }
@@ -87,8 +88,8 @@ pub struct Board {
 #[cfg(loom)]
 impl Default for Board {
     fn default() -> Self {
-        let (lock, posts, wildcards) = Default::default();
-        Self { lock, posts, wildcards, bins: crate::sync::defaults(), entries: crate::sync::defaults() }
+        let (lock, posts, counts) = Default::default();
+        Self { lock, posts, counts, bins: crate::sync::defaults(), entries: crate::sync::defaults() }
     }
 }
 
@@ -116,7 +117,12 @@ impl Board {
     }
 
     fn list(&self, pattern: Pattern) -> &List {
-        pattern.exact().map_or(&self.wildcards, |key| &self.bins[key.bin(BINS)])
+        &self.bins[pattern.bin(BINS)]
+    }
+
+    fn count(&self, pattern: Pattern, change: i32) {
+        let count = &self.counts[pattern.kind()];
+        count.store(count.load(Relaxed).wrapping_add_signed(change), Relaxed);
     }
 
     fn linked(&self, link: u32) -> Option<&Entry> {
@@ -157,6 +163,7 @@ impl Locked<'_> {
         entry.slot.store(slot, Relaxed);
         entry.claimant.store(0, Relaxed);
 
+        self.board.count(pattern, 1);
         let list = self.board.list(pattern);
         let last = list.last.load(Relaxed);
         entry.previous.store(last, Relaxed);
@@ -176,7 +183,9 @@ impl Locked<'_> {
     /// take it instead.
     pub fn remove(&self, index: u32) {
         let entry = self.entry(index);
-        let list = self.board.list(entry.pattern());
+        let pattern = entry.pattern();
+        self.board.count(pattern, -1);
+        let list = self.board.list(pattern);
         let (previous, next) = (entry.previous.load(Relaxed), entry.next.load(Relaxed));
         self.board.linked(previous).map_or(&list.first, |previous| &previous.next).store(next, Relaxed);
         self.board.linked(next).map_or(&list.last, |next| &next.previous).store(previous, Relaxed);
@@ -220,19 +229,19 @@ impl Locked<'_> {
 
     /// The oldest unclaimed receive that accepts `key`.
     fn find(&self, key: Key) -> Option<u32> {
-        let search = |list: &List, before: u64| {
-            let mut link = list.first.load(Relaxed);
+        let (mut oldest, mut before) = (None, u64::MAX);
+        for (pattern, count) in key.patterns().into_iter().zip(&self.board.counts) {
+            let mut link =
+                if count.load(Relaxed) > 0 { self.board.list(pattern).first.load(Relaxed) } else { 0 };
             while let Some(entry) = self.board.linked(link).filter(|entry| entry.order.load(Relaxed) < before)
             {
                 if entry.claimant.load(Relaxed) == 0 && entry.pattern().accepts(key) {
-                    return Some(link - 1);
+                    (oldest, before) = (Some(link - 1), entry.order.load(Relaxed));
+                    break;
                 }
                 link = entry.next.load(Relaxed);
             }
-            None
-        };
-        let exact = search(&self.board.bins[key.bin(BINS)], u64::MAX);
-        let before = exact.map_or(u64::MAX, |index| self.entry(index).order.load(Relaxed));
-        search(&self.board.wildcards, before).or(exact)
+        }
+        oldest
     }
 }

@@ -30,4 +30,4 @@ mod sync;
 pub mod unexpected;
 
 /// Ranks talk to each other only if they agree on this.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;

@@ -56,10 +56,12 @@ pub enum Reason {
     ForcedUcx,
     /// The buffer is not contiguous, and the other end cannot follow its layout.
     Layout,
+    /// It is shorter than the `direct_from` setting of its memory.
+    Threshold,
 }
 
 impl Reason {
-    const ALL: [(Self, &str); 18] = [
+    const ALL: [(Self, &str); 19] = [
         (Self::Eager, "the message is within eager_limit"),
         (Self::Strict, "progress is strict"),
         (Self::OtherHost, "the ranks are on different hosts"),
@@ -84,6 +86,7 @@ impl Reason {
         ),
         (Self::ForcedUcx, "link is ucx"),
         (Self::Layout, "the buffer is not contiguous, and the other end cannot follow its layout"),
+        (Self::Threshold, "the message is shorter than the direct_from setting of its memory"),
     ];
 }
 
@@ -149,13 +152,17 @@ impl fmt::Display for Path {
     }
 }
 
-/// The settings on which all ranks of a job agree.
+/// The settings that choose paths. All ranks of a job agree on the first two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     /// A send of at most this many bytes never waits for its receiver.
     pub eager_limit: u64,
     /// No send waits for its receiver, and no nonblocking call parks a stream.
     pub strict: bool,
+    /// A host message of at most this many bytes travels in its envelope, if it fits and is within the eager limit.
+    pub inline_limit: u64,
+    /// For each kind of [`Memory`], the length from which going direct is faster than staging.
+    pub direct_from: [u64; 3],
 }
 
 /// What a peer can do with this rank's memory. Each error says why it cannot.
@@ -247,9 +254,24 @@ impl Target {
 }
 
 impl Policy {
+    /// A policy that sends inline and direct wherever it can.
+    pub const fn new(eager_limit: u64, strict: bool) -> Self {
+        Self { eager_limit, strict, inline_limit: u64::MAX, direct_from: [0; 3] }
+    }
+
+    /// The buffer as one that is not to be lent, if staging it is faster.
+    pub fn preferred(self, local: Local) -> Local {
+        let is_short = local.len < self.direct_from[local.memory as usize];
+        Local {
+            lendable: local.lendable.and(if is_short { Err(Reason::Threshold) } else { Ok(()) }),
+            ..local
+        }
+    }
+
     /// Whether a host message that is ready when its call is made travels in its envelope.
     pub fn inlines(self, reach: Reach, len: u64) -> bool {
-        reach.shared.is_ok() && len <= self.eager_limit.min(crate::ring::INLINE_LIMIT as u64)
+        reach.shared.is_ok()
+            && len <= self.eager_limit.min(self.inline_limit).min(crate::ring::INLINE_LIMIT as u64)
     }
 
     /// Whether a buffer of this length could ever be a window, and so is worth exporting.

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use rustix::thread::CpuSet;
+use streamwire_proto::route::Policy;
 
 use crate::error::{Error, Result};
 
@@ -130,6 +131,16 @@ pub struct Config {
     pub single_copy: bool,
     /// A send of at most this many bytes never waits for its receiver. All ranks must agree.
     pub eager_limit: u64,
+    /// A host message of at most this many bytes travels in its envelope, which holds up to 1 KiB.
+    pub inline_limit: u64,
+    /// A shorter message from ordinary host memory is staged, even if it could go direct.
+    pub direct_from_host: u64,
+    /// The same for host memory from [`Comm::alloc`](crate::Comm::alloc).
+    pub direct_from_alloc: u64,
+    /// The same for device memory, at whichever end calls first.
+    pub direct_from_device: u64,
+    /// The length from which `zero_copy` applies.
+    pub zero_copy_from: u64,
     /// The most bytes that messages past the eager limit may have staged together. One alone may have more.
     pub staging_limit: u64,
     /// The most bytes of the program's own device allocations that peers may hold mapped.
@@ -172,6 +183,11 @@ impl Default for Config {
             single_copy: true,
             // What one block copies in one pass.
             eager_limit: 16 << 10,
+            inline_limit: 1 << 10,
+            direct_from_host: 0,
+            direct_from_alloc: 0,
+            direct_from_device: 0,
+            zero_copy_from: 64 << 10,
             staging_limit: 1 << 30,
             mapping_limit: 16 << 30,
             unreceived_limit: 1 << 16,
@@ -204,7 +220,7 @@ macro_rules! setting {
     };
 }
 
-const SETTINGS: [Setting; 25] = [
+const SETTINGS: [Setting; 30] = [
     setting!(device, parse_device, show_device),
     setting!(engine, str::parse, ToString::to_string),
     setting!(progress, str::parse, ToString::to_string),
@@ -219,6 +235,11 @@ const SETTINGS: [Setting; 25] = [
     setting!(progress_cpus, parse_cpus, show_cpus),
     setting!(single_copy, parse_switch, show_switch),
     setting!(eager_limit, parse_size, show_size),
+    setting!(inline_limit, parse_size, show_size),
+    setting!(direct_from_host, parse_size, show_size),
+    setting!(direct_from_alloc, parse_size, show_size),
+    setting!(direct_from_device, parse_size, show_size),
+    setting!(zero_copy_from, parse_size, show_size),
     setting!(staging_limit, parse_size, show_size),
     setting!(mapping_limit, parse_size, show_size),
     setting!(unreceived_limit, parse_count, ToString::to_string),
@@ -266,6 +287,15 @@ impl Config {
     fn apply(&mut self, setting: &Setting, name: &str, value: &str) -> Result<()> {
         (setting.parse)(self, value.trim())
             .map_err(|expected| Error::invalid(format_args!("{name} must be {expected}, not {value:?}")))
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        Policy {
+            eager_limit: self.eager_limit,
+            strict: self.progress == Progress::Strict,
+            inline_limit: self.inline_limit,
+            direct_from: [self.direct_from_host, self.direct_from_alloc, self.direct_from_device],
+        }
     }
 
     /// Whether each transfer is followed, for a trace or for NVTX.
@@ -432,6 +462,11 @@ mod tests {
             "0-2, 7",
             "off",
             "0",
+            "100",
+            "1M",
+            "2M",
+            "3M",
+            "4M",
             "1.5 GiB",
             "64k",
             "7",

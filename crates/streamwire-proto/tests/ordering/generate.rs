@@ -30,7 +30,7 @@ pub fn program(rng: &mut Rng, strict: bool) -> Program {
     let plain_lane = if mostly_host { Lane::Host } else { Lane::Cuda(0) };
     let size = 2 + rng.below(MAX_RANKS - 1);
     let mut program = Program {
-        policy: Policy { eager_limit: rng.pick(&[0, 64, 8192, 8192, 1 << 20]), strict },
+        policy: Policy::new(rng.pick(&[0, 64, 8192, 8192, 1 << 20]), strict),
         ranks: (0..size).map(|_| Rank { no_sm: rng.percent(variety.engines / 2), calls: vec![] }).collect(),
         links: draw_links(rng, size, &variety),
         messages: vec![],

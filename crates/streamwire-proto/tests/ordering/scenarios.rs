@@ -39,7 +39,7 @@ fn program(setups: [Setup; 2], messages: &[(usize, usize, u64)], verbs: [&[Verb]
     };
     let message = |(&(from, to, len), tag)| Message::new(from, to, tag, local(from, len), local(to, len));
     Program {
-        policy: Policy { eager_limit: EAGER, strict: false },
+        policy: Policy::new(EAGER, false),
         ranks: setups.into_iter().zip(verbs).map(rank).collect(),
         links: vec![vec![Reach::FULL; 2]; 2],
         messages: messages.iter().zip(0..).map(message).collect(),

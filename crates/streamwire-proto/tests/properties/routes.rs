@@ -11,7 +11,7 @@ use streamwire_proto::step::{delivered, is_landed};
 
 use crate::seeded;
 
-const REASONS: [Reason; 18] = [
+const REASONS: [Reason; 19] = [
     Reason::Eager,
     Reason::Strict,
     Reason::OtherHost,
@@ -30,6 +30,7 @@ const REASONS: [Reason; 18] = [
     Reason::Separated,
     Reason::ForcedUcx,
     Reason::Layout,
+    Reason::Threshold,
 ];
 
 /// Few, so that lengths and limits are often equal, or one apart.
@@ -38,8 +39,15 @@ fn length() -> impl Strategy<Value = u64> {
 }
 
 fn policy() -> impl Strategy<Value = Policy> {
-    let limit = prop_oneof![2 => Just(0), 8 => length(), 1 => Just(u64::MAX)];
-    (limit, prop::bool::weighted(0.2)).prop_map(|(eager_limit, strict)| Policy { eager_limit, strict })
+    let limit = || prop_oneof![2 => Just(0), 8 => length(), 1 => Just(u64::MAX)];
+    (limit(), prop::bool::weighted(0.2), limit(), [limit(), limit(), limit()]).prop_map(
+        |(eager_limit, strict, inline_limit, direct_from)| Policy {
+            eager_limit,
+            strict,
+            inline_limit,
+            direct_from,
+        },
+    )
 }
 
 fn unless(reason: Reason) -> impl Strategy<Value = Result<(), Reason>> {
@@ -101,6 +109,16 @@ proptest! {
     }
 
     #[test]
+    fn a_threshold_only_ever_turns_a_direct_message_into_a_staged_one(
+        policy in policy(), reach in reach(), send in local(), posted: bool,
+    ) {
+        let plain = policy.offer(reach, send, posted).path;
+        let is_turned = plain == Path::Direct && send.len < policy.direct_from[send.memory as usize];
+        let expected = if is_turned { Path::Staged(Reason::Threshold) } else { plain };
+        prop_assert_eq!(policy.offer(reach, policy.preferred(send), posted).path, expected);
+    }
+
+    #[test]
     fn a_message_that_fits_its_receive_fits_its_target(
         policy in policy(), reach in reach(), send in local(), recv in local(),
     ) {
@@ -123,7 +141,7 @@ proptest! {
 
         // The receiver's CPU brings inline and transmitted messages, and reaches only the host landing.
         let inline = policy.inlines(reach, send.len);
-        prop_assert!(!inline || send.len <= policy.eager_limit.min(INLINE_LIMIT as u64));
+        prop_assert!(!inline || send.len <= policy.eager_limit.min(policy.inline_limit).min(INLINE_LIMIT as u64));
         prop_assert!(!(inline || reach.shared.is_err()) || send.len <= landings.host);
     }
 

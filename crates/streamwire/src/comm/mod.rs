@@ -32,7 +32,7 @@ use smallvec::SmallVec;
 use self::on_stream::{OnStream, Receipt};
 use self::request::Request;
 use crate::address::{Destination, Source, Status, TagFilter};
-use crate::buffer::argument::{Argument, RecvBuf, SendBuf};
+use crate::buffer::argument::{RecvBuf, SendBuf};
 use crate::buffer::{Buffer, Memory};
 use crate::config::Config;
 use crate::endpoint::{Call, Endpoint, Item, Ticket};
@@ -286,19 +286,11 @@ impl Comm {
     /// Makes a blocking send.
     #[inline]
     fn send_as<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<()> {
-        if let (Some(Argument::Borrowed { address, len, .. }), Source::Rank(rank), Some(tag), None) =
+        if let (Some(data), Source::Rank(rank), Some(tag), None) =
             (&item.argument, item.peer, item.tag, call.stream)
+            && self.endpoint().send_at_once(call.context, self.job_rank(call.name, rank)?, tag, data)
         {
-            // SAFETY: these are the bytes of the borrowed slice, whose elements have no padding.
-            let bytes = unsafe { std::slice::from_raw_parts(*address as *const u8, *len) };
-            if self.endpoint().send_at_once(
-                call.context,
-                self.job_rank(call.name, rank)? as usize,
-                tag,
-                bytes,
-            ) {
-                return Ok(());
-            }
+            return Ok(());
         }
         self.start_one(call, item)?.conclude(call.stream)
     }
@@ -328,11 +320,8 @@ impl Comm {
     fn take_at_once(&self, call: &Call<'_>, item: &Item<'_>) -> Result<Option<Status>> {
         let Source::Rank(rank) = item.peer else { return Ok(None) };
         let rank = self.job_rank(call.name, rank)? as usize;
-        let (Some(Argument::Borrowed { address, len, .. }), None) = (&item.argument, call.stream) else {
-            return Ok(None);
-        };
-        // SAFETY: these are the bytes of the mutably borrowed slice, whose elements may hold any bits.
-        let status = unsafe { self.endpoint().receive_at_once(call.context, rank, item.tag, *address, *len) };
+        let (Some(into), None) = (&item.argument, call.stream) else { return Ok(None) };
+        let status = self.endpoint().receive_at_once(call.context, rank, item.tag, into);
         Ok(status.map(|status| self.group.status(status)))
     }
 

@@ -105,7 +105,7 @@ impl Paths {
     /// would be inline is staged.
     pub fn route(&self, from: MemoryKind, to: MemoryKind, nbytes: usize) -> Route {
         let Self { policy, reach, .. } = *self;
-        let (sender, receiver) = (from.local(nbytes as u64), to.local(nbytes as u64));
+        let [sender, receiver] = [from, to].map(|kind| policy.preferred(kind.local(nbytes as u64)));
         if sender.memory != Memory::Device && policy.inlines(reach, sender.len) {
             return Route { send_first: Path::Inline, receive_first: Path::Inline };
         }

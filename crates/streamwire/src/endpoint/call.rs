@@ -107,7 +107,6 @@ impl State {
         status: Option<Status>,
     ) -> Posted {
         transfer.iter_mut().for_each(|transfer| transfer.kit.walk = entry.walk.take());
-        let has_cpu_steps = transfer.as_ref().is_some_and(|transfer| transfer.has_cpu_steps());
         let ordered =
             entry.behind.first().filter(|_| entry.form.blocking && entry.form.order != Order::Host).cloned();
         // A thread's part of a channel's message now only has to be staged, and failing it would lose the message.
@@ -135,7 +134,6 @@ impl State {
             posted: false,
             submitting: true,
             doomed: false,
-            active: false,
             over: false,
         }) as OpId;
         if status.is_some() {
@@ -145,9 +143,7 @@ impl State {
             let attended = entry.form == Form { order: Order::Host, blocking: true };
             endpoint.watch_deadline(self, deadline, attended);
         }
-        if has_cpu_steps {
-            self.activate(id);
-        }
+        self.set_going(id);
         Posted::Pending(id)
     }
 }

@@ -162,8 +162,8 @@ impl Census {
     /// A task that has stopped waiting leaves its waker behind. Only those that do wait put a new one in its place.
     pub fn wake_tasks(endpoint: &Endpoint) {
         endpoint.wake_pairs_tasks();
-        let State { ops, active, woken, .. } = &mut *endpoint.state.lock();
-        woken.extend(active.iter().filter_map(|&id| ops[id as usize].waker.take()));
+        let State { ops, agenda, woken, .. } = &mut *endpoint.state.lock();
+        woken.extend(agenda.iter().filter_map(|id| ops[id as usize].waker.take()));
         if !woken.is_empty() {
             endpoint.shared.control().ring(Some(Urgency::Urgent));
         }

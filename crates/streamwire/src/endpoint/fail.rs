@@ -278,7 +278,7 @@ impl State {
     ) -> bool {
         self.trace_failure(id, &error);
         self.op(id).doomed = false;
-        self.activate(id);
+        self.agenda.add(id);
         if self.op(id).posted {
             match board {
                 Some(board) => board.remove(id),

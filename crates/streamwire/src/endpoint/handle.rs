@@ -136,11 +136,18 @@ impl Handle {
     /// Blocks until the operation is over. `source` is a hint: the rank that its message is due from.
     pub fn wait(mut self, source: Option<usize>) -> Result<Status> {
         let (endpoint, id) = (&self.endpoint, self.id());
+        let mut state = endpoint.state.lock();
+        if state.op(id).over {
+            let outcome = state.op(id).outcome();
+            state.let_go(id, self.primary);
+            self.id = None;
+            return outcome;
+        }
         let expected = source
             .filter(|&rank| endpoint.neighbour(rank).is_some())
             .map(|rank| endpoint.shared.ring_from(rank as u32));
         let mut hurried = false;
-        let outcome = endpoint.block_for(about(id), expected, None, |state| {
+        let outcome = endpoint.block_locked(state, about(id), expected, None, |state| {
             if interrupt::has_fired() && !std::mem::replace(&mut hurried, true) {
                 let now = Instant::now();
                 state.op(id).deadline = Some(now);
@@ -198,7 +205,7 @@ impl Handle {
         let outcome = endpoint.look(&mut state, id, self.borrowed);
         if outcome.is_none() && waker.is_some() {
             state.op(id).waker = waker;
-            state.activate(id);
+            state.agenda.add(id);
         }
         endpoint.hand_over(&state);
         drop(state);
@@ -309,30 +316,34 @@ pub(crate) fn wait_any<'a>(
     found
 }
 
-/// What a CPU stream does when it reaches a call: it sets its operations going, and waits for the given ones.
+/// What a CPU stream does when it reaches a call: it sets its operations going, and perhaps waits for them.
 pub(crate) struct Errand {
     endpoint: Arc<Endpoint>,
-    awaited: SmallVec<[OpId; 12]>,
+    ops: SmallVec<[OpId; 12]>,
+    waits: bool,
 }
 
 impl Errand {
     /// Takes a hold on each operation.
-    pub(super) fn new(endpoint: &Arc<Endpoint>, awaited: impl Iterator<Item = OpId>) -> Self {
+    pub(super) fn new(endpoint: &Arc<Endpoint>, ops: impl Iterator<Item = OpId>, waits: bool) -> Self {
         let mut state = endpoint.state.lock();
         Self {
-            awaited: awaited.inspect(|&id| state.op(id).holders += 1).collect(),
+            ops: ops.inspect(|&id| state.op(id).holders += 1).collect(),
             endpoint: Arc::clone(endpoint),
+            waits,
         }
     }
 
     pub fn run(self) {
-        if let Some(tracer) = &self.endpoint.tracer {
-            let mut state = self.endpoint.state.lock();
-            self.awaited.iter().filter_map(|&id| state.op(id).span).for_each(|span| tracer.ready(span));
+        let Self { endpoint, ops, waits } = &self;
+        let mut state = endpoint.state.lock();
+        if let Some(tracer) = endpoint.tracer.as_ref().filter(|_| *waits) {
+            ops.iter().filter_map(|&id| state.op(id).span).for_each(|span| tracer.ready(span));
         }
-        self.endpoint.block_on(None, None, |state| {
-            let over = self.awaited.iter().all(|&id| state.op(id).over);
-            over.then(|| self.awaited.iter().for_each(|&id| state.let_go(id, false)))
+        ops.iter().for_each(|&id| state.set_going(id));
+        endpoint.block_locked(state, Vec::new, None, None, |state| {
+            let over = !waits || ops.iter().all(|&id| state.op(id).over);
+            over.then(|| ops.iter().for_each(|&id| state.let_go(id, false)))
         });
     }
 }

@@ -342,7 +342,7 @@ impl State {
         self.op(id).transfer = Some(transfer);
         if has_cpu_steps {
             self.op(id).aim();
-            self.activate(id);
+            self.set_going(id);
         }
     }
 }

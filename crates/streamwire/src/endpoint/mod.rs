@@ -8,6 +8,7 @@
 //! [`access`].
 
 pub(crate) mod access;
+mod agenda;
 mod bind;
 mod call;
 mod cancel;
@@ -61,7 +62,7 @@ use self::state::State;
 use self::survey::Surveys;
 use self::tracer::Tracer;
 use self::vigil::Sleepers;
-use crate::config::{Config, Progress};
+use crate::config::Config;
 use crate::cuda::device::Device;
 use crate::cuda::gpu::{Exported, Gpu};
 use crate::cuda::graveyard;
@@ -133,7 +134,7 @@ impl Endpoint {
         let tracer = recorder.map(|recorder| Tracer::new(rank as u32, recorder));
         let endpoint = Arc::new(Self {
             rank: rank as u32,
-            policy: Policy { eager_limit: config.eager_limit, strict: config.progress == Progress::Strict },
+            policy: config.policy(),
             state: Mutex::new(State::new(ranks.iter().map(|rank| Arc::clone(&rank.fate)), tracer.clone())),
             sleepers: Sleepers::default(),
             surveys: Surveys::new(job, rank as u32)?,

@@ -62,8 +62,6 @@ pub(super) struct Op {
     pub submitting: bool,
     /// It is about to be failed.
     pub doomed: bool,
-    /// It is on the list that each pass looks at.
-    pub active: bool,
     /// Nothing will touch its buffer any more.
     pub over: bool,
 }
@@ -95,6 +93,11 @@ impl Op {
 
     pub fn is_reached(&self) -> bool {
         self.behind.iter().all(Point::is_reached)
+    }
+
+    /// Whether it is queued on a CPU stream that has yet to come to it. The stream then sets it going.
+    pub fn is_early(&self) -> bool {
+        self.form.order == Order::CpuStream && !self.is_reached()
     }
 
     /// A failure that it was queued behind before the user had heard of it.

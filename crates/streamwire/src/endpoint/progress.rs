@@ -59,54 +59,45 @@ impl State {
         (job, self.try_conclude(endpoint, id) | moved)
     }
 
-    fn advance_all(&mut self, endpoint: &Endpoint, long: bool) -> (Option<Job>, bool) {
-        let (mut job, mut changed, mut kept) = (None, false, 0);
-        for index in 0..self.active.len() {
-            let id = self.active[index];
-            let op = &self.ops[id as usize];
+    fn advance_some(&mut self, endpoint: &Endpoint, long: bool) -> (Option<Job>, bool) {
+        let (mut job, mut changed, mut chosen) = (None, false, std::mem::take(&mut self.spare_ids));
+        self.agenda.choose(&mut chosen);
+        for id in chosen.drain(..) {
+            let Some(op) = self.ops.get(id as usize) else { continue };
             // A stream may have hundreds queued, and the time of a pass adds to each of their hops.
             if op.waker.is_none()
                 && op.transfer.as_ref().is_some_and(|transfer| transfer.is_held_up(&endpoint.shared))
             {
-                self.active[kept] = id;
-                kept += 1;
                 continue;
             }
             let (new, moved) = self.advance(endpoint, id, long && job.is_none());
             (job, changed) = (job.or(new), changed | moved);
-            let op = &mut self.ops[id as usize];
+            let Some(op) = self.ops.get_mut(id as usize) else { continue };
             if op.waker.is_some() && op.has_news(endpoint) {
                 self.woken.extend(op.waker.take());
             }
             let has_steps =
                 op.transfer.as_ref().is_some_and(|transfer| transfer.has_cpu_steps() || transfer.copying);
-            op.active = !op.over && (has_steps || op.failed.is_some() || op.waker.is_some());
-            if op.active {
-                self.active[kept] = id;
-                kept += 1;
-            } else {
+            if op.over || !(has_steps || op.failed.is_some() || op.waker.is_some()) {
+                self.agenda.remove(id);
                 self.remove_if_unused(id);
             }
         }
-        self.active.truncate(kept);
+        self.spare_ids = chosen;
+        changed |= job.is_some();
+        self.agenda.note(changed);
         (job, changed)
     }
 
     /// Whether some operation would stand still if no thread made passes.
     fn needs_service(&self, endpoint: &Endpoint) -> bool {
-        let unattended = |&id: &OpId| {
+        let unattended = |id: OpId| {
             let op = &self.ops[id as usize];
-            // A CPU stream makes a pass itself when it reaches one.
-            let early = op.form.order == Order::CpuStream && op.waker.is_none() && !op.is_reached();
             // Only the request's own wait depends on a short message that is staged.
             let short = op.status.is_some_and(|status| status.nbytes as u64 <= endpoint.policy.eager_limit);
-            let can_wait = short
-                && !op.what.sends
-                && op.form.order == Order::Host
-                && op.has_waiter
-                && op.waker.is_none();
+            let can_wait = short && !op.what.sends && op.form.order == Order::Host && op.has_waiter;
             op.waker.is_some()
-                || !op.over && (op.failed.is_some() || !(op.form.is_attended() || early || can_wait))
+                || !op.over && (op.failed.is_some() || !(op.form.is_attended() || op.is_early() || can_wait))
         };
         // Waking a thread for a message would take longer than the network does.
         let awaits_network = self.prompt_receives > 0 && endpoint.network.is_some();
@@ -115,7 +106,8 @@ impl State {
             || self.has_untold
             || !self.arrivals.is_empty()
             || awaits_network
-            || self.active.iter().any(unattended)
+            || self.agenda.is_long()
+            || self.agenda.iter().any(unattended)
     }
 
     /// How long a thread may sleep before something that rings no bell needs a look.
@@ -130,9 +122,9 @@ impl Endpoint {
     /// One pass. It unlocks the state to poll the network, and if `long` for one copy. Says whether anything happened.
     pub(super) fn pass(&self, state: &mut Guard<'_>, long: bool) -> bool {
         let mut changed = state.tend(self) | state.land_flights(self);
-        if !state.active.is_empty() {
-            let (job, moved) = state.advance_all(self, long);
-            changed |= moved || job.is_some();
+        if !state.agenda.is_empty() {
+            let (job, moved) = state.advance_some(self, long);
+            changed |= moved;
             if let Some(job) = job {
                 // SAFETY: the job's operation is marked as copying until the job is finished.
                 let result = MutexGuard::unlocked(state, || unsafe { job.run() });
@@ -202,11 +194,22 @@ impl Endpoint {
         about: impl Fn() -> Vec<Subject>,
         expected: Option<&Ring>,
         deadline: Option<Instant>,
+        ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
+    ) -> T {
+        self.block_locked(self.state.lock(), about, expected, deadline, ready)
+    }
+
+    /// Like [`Self::block_for`], for a thread that has the lock.
+    pub(super) fn block_locked<T>(
+        &self,
+        mut state: Guard<'_>,
+        about: impl Fn() -> Vec<Subject>,
+        expected: Option<&Ring>,
+        deadline: Option<Instant>,
         mut ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
     ) -> T {
         let bell = &self.shared.control().callers;
         let (mut idle, mut armed, mut gpu_checked) = (Idle::default(), None, None);
-        let mut state = self.state.lock();
         // It ends before the lock is let go.
         let mut vigil = Vigil::new(self, about);
         state.pollers += 1;
@@ -224,7 +227,7 @@ impl Endpoint {
                 MutexGuard::bump(&mut state);
                 continue;
             }
-            let polls = !state.active.is_empty()
+            let polls = !state.agenda.is_empty()
                 || state.has_flights()
                 || state.has_chores(self)
                 || state.has_mail(self);
@@ -238,6 +241,7 @@ impl Endpoint {
             // Once armed, it makes one more pass before it sleeps.
             let Some(rings) = armed.take() else {
                 armed = Some(bell.arm());
+                state.agenda.widen();
                 continue;
             };
             vigil.note();
@@ -314,6 +318,7 @@ impl Endpoint {
             let Some(nap) = nap else { continue };
             let Some(rings) = armed.take() else {
                 armed = Some(bell.arm());
+                state.agenda.widen();
                 continue;
             };
             let limit = if state.pollers == 0 { state.longest_sleep(polls, nap, None) } else { TICK };

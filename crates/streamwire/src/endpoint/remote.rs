@@ -223,20 +223,20 @@ impl Endpoint {
         self.shared.control().ring(Some(Urgency::Routine));
     }
 
-    /// Finds the place of a piece. If it `may_wait`, `None` says that its receive is not ready.
+    /// Finds the place of a piece, or says why it has none. It has none yet only if it `may_wait`.
     fn place(
         &self,
         rank: u32,
         [number, offset]: [u64; 2],
         len: usize,
         may_wait: bool,
-    ) -> Option<Option<Piece>> {
+    ) -> Result<Piece, Berth> {
         // Locked until the piece has its place, which a receive that is being made may count on.
         let mut state = self.state.lock();
         let arriving = &mut state.channel(rank).ledger.arriving;
-        let Some(inbound) = arriving.get(&number).cloned() else { return Some(None) };
+        let inbound = arriving.get(&number).cloned().ok_or(Berth::Nowhere)?;
         if may_wait && !inbound.has_target() && inbound.slot.cause().is_none() {
-            return None;
+            return Err(Berth::Later);
         }
         let place = inbound.place(offset, len);
         if place.is_err() || offset + len as u64 == inbound.len {
@@ -246,8 +246,9 @@ impl Endpoint {
             let why = if matches!(refusal, Refusal::NoMemory) { Why::NoMemory } else { Why::Error };
             inbound.slot.close(why.at(rank));
             self.shared.control().alert();
-        });
-        Some(place.ok().map(|place| Piece { inbound, place }))
+            Berth::Nowhere
+        })?;
+        Ok(Piece { inbound, place })
     }
 }
 
@@ -282,7 +283,7 @@ impl Recipient for Endpoint {
                 self.receive_part(rank, request as u32, start..end, payload)
             }
             Frame::Bytes { number, offset } => {
-                let Some(piece) = self.place(rank, [number, offset], payload.len(), false).flatten() else {
+                let Ok(piece) = self.place(rank, [number, offset], payload.len(), false) else {
                     return;
                 };
                 // Bytes that are not offered never have a place in device memory.
@@ -324,10 +325,12 @@ impl Recipient for Endpoint {
             Frame::Part { request, start, end } => {
                 return self.berth_part(rank, request as u32, start..end, len);
             }
-            _ => Some(None),
+            _ => Err(Berth::Nowhere),
         };
-        let Some(piece) = piece else { return Berth::Later };
-        let Some(piece) = piece else { return Berth::Nowhere };
+        let piece = match piece {
+            Ok(piece) => piece,
+            Err(berth) => return berth,
+        };
         let (shared, extent, own) = (Arc::clone(&self.shared), piece.place.extent.clone(), self.rank);
         let gpu = self
             .network

@@ -14,12 +14,10 @@ use streamwire_proto::slot::{Slot, Terms, Window};
 use super::Endpoint;
 use super::call::Posted;
 use super::entry::Entry;
-
 use super::op::{Role, Spot, Transfer, Visit};
 use super::state::State;
 use super::stock::{Limit, Needs, Stall};
 use crate::address::Status;
-
 use crate::link::peer::{Fate, Peer};
 
 /// Zeroes what a message of `len` leaves of a host landing, if the receiver is going to copy all of it.
@@ -130,6 +128,14 @@ impl State {
             self.send_inline(endpoint, peer, key, Some(bytes))?;
             return Ok(self.note_sent(entry, status(path)));
         }
+        if at_hand && fate == Fate::Alive && entry.bytes.shape.is_none() {
+            // SAFETY: as above.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(entry.bytes.address as *const u8, entry.bytes.len) };
+            if let Some(path) = self.stage_whole(endpoint, peer, key, local, bytes) {
+                return Ok(self.note_sent(entry, status(path)));
+            }
+        }
         self.room(endpoint, peer, endpoint.config.unreceived_limit)?;
         let Some(memory) = &peer.memory else {
             let transfer = self.transmit(endpoint, entry, peer)?;
@@ -160,6 +166,15 @@ impl State {
         Ok(self.enter(endpoint, entry, Some(transfer), Some(status(path))))
     }
 
+    /// The buffer of an end that opens a window.
+    pub fn as_first(&self, endpoint: &Endpoint, local: Local) -> Local {
+        if self.stock.can_spare(local.len, &endpoint.config) {
+            endpoint.policy.preferred(local)
+        } else {
+            local
+        }
+    }
+
     /// `attended` is known if the receive came first.
     fn offer(
         &mut self,
@@ -169,7 +184,7 @@ impl State {
         attended: Option<bool>,
     ) -> Result<Routed, Stall> {
         let stuck = entry.alone && entry.form.blocking && peer.rank == endpoint.rank && attended.is_none();
-        let local = entry.local();
+        let local = self.as_first(endpoint, entry.local());
         let local = Local { lendable: if stuck { Err(Reason::ToSelf) } else { local.lendable }, ..local };
         let offer = endpoint.policy.offer(peer.reach, local, attended.is_some());
         let direct = offer.path == Path::Direct;

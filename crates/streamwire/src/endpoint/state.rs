@@ -12,6 +12,7 @@ use streamwire_proto::slot::UP;
 use streamwire_proto::unexpected::Unexpected;
 
 use super::Endpoint;
+use super::agenda::Agenda;
 use super::collectives::Collectives;
 use super::counters::Counts;
 use super::fail::Doom;
@@ -33,11 +34,11 @@ const AFTERLIFE: Duration = Duration::from_millis(200);
 const LANDING_BATCH: usize = 16;
 
 /// A kit whose operation is over here, but which the other end may still use.
-struct Lingering {
-    kit: Kit,
+pub(super) struct Lingering {
+    pub kit: Kit,
     /// The flags that a GPU may raise in host memory a moment after their mirrors.
-    ready: bool,
-    done: bool,
+    pub ready: bool,
+    pub done: bool,
 }
 
 /// What this rank keeps for another.
@@ -80,7 +81,7 @@ pub(super) struct State {
     pub made: u64,
     pub tracer: Option<Arc<Tracer>>,
     /// The operations with CPU steps to run, a failure to wind up, or a task to wake.
-    pub active: Vec<OpId>,
+    pub agenda: Agenda,
     pub flights: Vec<Flights>,
     /// Memory that streams need until they reach these points.
     pub kept: Vec<(Point, Arc<Storage>)>,
@@ -126,6 +127,7 @@ pub(super) struct State {
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_transfers: Vec<Box<Transfer>>,
     pub spare_payloads: Vec<Vec<u8>>,
+    pub spare_ids: Vec<OpId>,
     /// Some peer that is connected may have [`Channel::untold`] failures.
     pub has_untold: bool,
 }
@@ -184,9 +186,12 @@ impl State {
         self.spare_transfers.pop().unwrap_or_default()
     }
 
-    pub fn activate(&mut self, id: OpId) {
-        if !std::mem::replace(&mut self.op(id).active, true) {
-            self.active.push(id);
+    /// Puts an operation on the agenda if its CPU has steps that could run.
+    pub fn set_going(&mut self, id: OpId) {
+        let op = self.op(id);
+        let is_due = |transfer: &Transfer| transfer.has_cpu_steps() && !(transfer.by_cpu() && op.is_early());
+        if op.transfer.as_deref().is_some_and(is_due) {
+            self.agenda.add(id);
         }
     }
 
@@ -260,6 +265,9 @@ impl State {
         }
         op.over = true;
         op.lease = None;
+        if op.waker.is_none() {
+            self.agenda.remove(id);
+        }
         self.note_conclusion(id);
         if let Some(transfer) = self.ops[id as usize].transfer.take_if(|_| !self.lockout.stale.contains(&id))
         {
@@ -271,7 +279,7 @@ impl State {
 
     pub fn remove_if_unused(&mut self, id: OpId) {
         let op = self.op(id);
-        if op.over && op.holders == 0 && !op.active {
+        if op.over && op.holders == 0 && !self.agenda.contains(id) {
             self.ops.remove(id as usize);
         }
     }
@@ -286,14 +294,18 @@ impl State {
             Some(peer) => {
                 let ready = transfer.direct || transfer.role == Role::Offer;
                 let done = transfer.direct || transfer.role == Role::Expect;
-                self.channel(peer.rank).lingering.push_back(Lingering { kit, ready, done });
-                self.reclaim(endpoint, peer.rank as usize, false);
+                self.linger(endpoint, peer.rank, Lingering { kit, ready, done });
             }
             None => self.stock.give_back(kit),
         }
         self.spare_payloads.extend(transfer.payload.take());
         *transfer = Transfer::default();
         self.spare_transfers.push(transfer);
+    }
+
+    pub fn linger(&mut self, endpoint: &Endpoint, rank: u32, lingering: Lingering) {
+        self.channel(rank).lingering.push_back(lingering);
+        self.reclaim(endpoint, rank as usize, false);
     }
 
     /// Takes back the kits that `rank` has left: all of them, or the oldest up to the first that it has not.

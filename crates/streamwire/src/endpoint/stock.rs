@@ -129,6 +129,11 @@ impl Stock {
         if fits { Ok(share) } else { Err(Stall::Limit(Limit::Staging)) }
     }
 
+    /// Whether a message that need not be staged may be. Half of `staging_limit` is kept for those that must.
+    pub fn can_spare(&self, len: u64, config: &Config) -> bool {
+        self.staged + len <= config.staging_limit / 2
+    }
+
     /// Counts a share that is staged at the other end of a link.
     pub fn charge(&mut self, share: u64) {
         self.staged += share;

@@ -132,8 +132,8 @@ impl Endpoint {
         let waits = form.blocking || !starts;
         let mut end = None;
         if let (Target::Cpu(stream), Some(turn)) = (target, &mut held.turn) {
-            let attended = works.iter().filter(|_| waits).map(|work| work.id);
-            end = Some(stream.push(turn, cpu::Work::Errand(Errand::new(self, attended))));
+            let errand = Errand::new(self, works.iter().map(|work| work.id), waits);
+            end = Some(stream.push(turn, cpu::Work::Errand(errand)));
         }
         let mut error = None;
         if let Some(gpu) = self.gpu.as_ref().filter(|_| works.iter().any(|work| work.plan.is_some())) {
@@ -297,11 +297,8 @@ impl State {
                     ..Work::default()
                 });
             }
-            let has_cpu_steps = transfer.has_cpu_steps();
             op.transfer = Some(transfer);
-            if has_cpu_steps {
-                self.activate(id);
-            }
+            self.set_going(id);
         }
         if works.len() > before {
             return;
@@ -359,7 +356,7 @@ impl State {
             lease.settle(end.clone(), None);
         }
         let on_gpu = end.filter(|_| op.form.order == Order::CudaStream);
-        let only_flies = on_gpu.is_some() && op.failed.is_none() && !op.active;
+        let only_flies = on_gpu.is_some() && op.failed.is_none() && !self.agenda.contains(id);
         work.sides.iter().for_each(|point| self.add_flight(id, point));
         on_gpu.inspect(|point| self.add_flight(id, point));
         if let Some(error) = work.error.take().or(error) {

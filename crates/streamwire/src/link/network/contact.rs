@@ -33,7 +33,7 @@ pub(crate) struct Opening {
     pub(super) context: Arc<Context>,
     /// The GPU whose memory UCX handles itself.
     pub(super) gpudirect: Option<&'static Device>,
-    pub(super) zero_copy: bool,
+    pub(super) zero_copy_from: Option<u64>,
     pub contact: Contact,
 }
 
@@ -70,7 +70,13 @@ impl Opening {
         let contact = Contact { address: worker.address()?, whereabouts, peer_timeout: config.peer_timeout };
         let zero_copy =
             config.zero_copy == ZeroCopy::On || config.zero_copy == ZeroCopy::Auto && has_rdma(&transports);
-        Ok(Self { worker, context, gpudirect, zero_copy, contact })
+        Ok(Self {
+            worker,
+            context,
+            gpudirect,
+            zero_copy_from: zero_copy.then_some(config.zero_copy_from),
+            contact,
+        })
     }
 }
 

@@ -39,9 +39,8 @@ use crate::ucx::{Context, Extent};
 
 /// Bytes that are copied at both ends go in pieces of this length, which stay in the cache.
 const PIECE: usize = 256 << 10;
-/// Bytes that their receiver fetches go in pieces of at most this length, and are worth that from the second.
+/// Bytes that their receiver fetches go in pieces of at most this length.
 const OFFERED_PIECE: usize = 4 << 20;
-const OFFERED_FROM: u64 = 64 << 10;
 /// How many pieces of a message UCX has at a time. It cannot give one back, and other frames wait behind them.
 pub(crate) const PIECES_IN_FLIGHT: usize = 4;
 
@@ -125,7 +124,7 @@ pub(crate) struct Network {
     /// The time between heartbeats, which suits the least patient rank.
     beat: Duration,
     peer_timeout: Option<Duration>,
-    zero_copy: bool,
+    zero_copy_from: Option<u64>,
     pub context: Arc<Context>,
     /// The GPU whose memory UCX handles itself.
     pub gpudirect: Option<&'static Device>,
@@ -138,7 +137,7 @@ impl Network {
         key: JobKey,
         contacts: Vec<Option<Contact>>,
     ) -> Result<Arc<Self>> {
-        let Opening { worker, context, gpudirect, zero_copy, contact } = opening;
+        let Opening { worker, context, gpudirect, zero_copy_from, contact } = opening;
         let timeouts = contacts.iter().flatten().filter_map(|contact| contact.peer_timeout);
         Ok(Arc::new(Self {
             beat: timeouts.fold(FAREWELL, Duration::min) / BEATS,
@@ -153,7 +152,7 @@ impl Network {
             attended: false.into(),
             rest: (Rest::Awake as u8).into(),
             leaving: OnceLock::new(),
-            zero_copy,
+            zero_copy_from,
             context,
             gpudirect,
         }))
@@ -161,7 +160,7 @@ impl Network {
 
     /// Whether the receiver fetches a message of `len` bytes.
     pub fn offers(&self, len: u64, on_device: bool) -> bool {
-        on_device || self.zero_copy && len >= OFFERED_FROM
+        on_device || len > 0 && self.zero_copy_from.is_some_and(|shortest| len >= shortest)
     }
 
     /// The longest piece of a message.

@@ -1,5 +1,7 @@
 //! The right bytes arrive, and no others change, between any two ends.
 
+use streamwire::Config;
+
 use crate::kit::*;
 
 /// Lengths on both sides of the inline and eager limits, and of the widths that copies use.
@@ -21,7 +23,40 @@ pub fn cases() -> Vec<Case> {
         case!(a_receive_takes_whatever_comes).data_path(),
         case!(small_sends_may_be_received_in_reverse).data_path(),
         case!(an_isend_moves_before_its_wait).data_path(),
+        case!(all_lengths).named("thresholds_may_be_zero").configure(thresholds::<0>),
+        case!(all_lengths).named("thresholds_may_be_anywhere").configure(thresholds::<32768>),
+        case!(all_lengths).named("thresholds_may_be_huge").configure(thresholds::<{ 1 << 50 }>),
+        case!(a_threshold_gives_way_to_staging_limit)
+            .configure(|config| (config.direct_from_alloc, config.staging_limit) = (1 << 50, 4 * LONG as u64))
+            .needs(|setup| setup.goes_direct()),
     ]
+}
+
+fn thresholds<const BYTES: u64>(config: &mut Config) {
+    (config.direct_from_host, config.direct_from_alloc, config.direct_from_device) = (BYTES, BYTES, BYTES);
+    (config.inline_limit, config.zero_copy_from) = (BYTES, BYTES);
+}
+
+fn all_lengths(rank: &Rank) -> Outcome {
+    travel(rank, &trips(rank, &[&SHORT_LENGTHS[..], &LONG_LENGTHS].concat(), 100))?;
+    check_predictions(rank)
+}
+
+/// Many more sends than `staging_limit` holds are started before any receive, as they could be with no threshold.
+fn a_threshold_gives_way_to_staging_limit(rank: &Rank) -> Outcome {
+    let buffer = rank.filled(Kind::AllocHost, LONG, rank.rank() as u32)?;
+    if rank.leads() {
+        let requests = (0..20).map(|_| rank.isend(&buffer, 1, 0)).collect::<Result<Vec<_>, _>>()?;
+        rank.side.meet()?;
+        return Ok(streamwire::wait_all(requests).map(drop)?);
+    }
+    rank.side.meet()?;
+    for index in 0..20 {
+        let expected = if index < 2 { Path::Staged(Reason::Threshold) } else { Path::Direct };
+        assert_eq!(rank.recv(&buffer, 0, 0)?.path, expected, "message {index}");
+        assert_holds(&buffer, 0)?;
+    }
+    Ok(())
 }
 
 /// One message from rank 0 to rank 1.
@@ -142,6 +177,13 @@ fn an_overlong_message_is_refused(rank: &Rank) -> Outcome {
 }
 
 fn statuses_tell_the_predicted_path(rank: &Rank) -> Outcome {
+    let kind = if rank.setup.no_sm() { Kind::AllocHost } else { rank.usual_end().kind }.for_routes();
+    let path = rank.path(rank.peer())?.route(kind, kind, LONG).send_first;
+    assert_eq!(path == Path::Direct, rank.setup.goes_direct());
+    check_predictions(rank)
+}
+
+fn check_predictions(rank: &Rank) -> Outcome {
     let paths = rank.path(rank.peer())?;
     let arenas = rank.kinds().iter().map(|&kind| rank.blank(kind, LONG)).collect::<Outcome<Vec<_>>>()?;
     for (&from, &to) in rank.kinds().iter().flat_map(|from| rank.kinds().iter().map(move |to| (from, to))) {
@@ -159,8 +201,6 @@ fn statuses_tell_the_predicted_path(rank: &Rank) -> Outcome {
             rank.side.meet()?;
         }
     }
-    let kind = if rank.setup.no_sm() { Kind::AllocHost } else { rank.usual_end().kind }.for_routes();
-    assert_eq!(paths.route(kind, kind, LONG).send_first == Path::Direct, rank.setup.goes_direct());
     Ok(())
 }
 

@@ -6,6 +6,7 @@ mod cancels;
 mod channels;
 mod collectives;
 mod data_path;
+mod depth;
 mod device_memory;
 mod exchange;
 mod failures;
@@ -39,6 +40,7 @@ pub fn all() -> Vec<Case> {
     let topics = [
         data_path::cases,
         matching::cases,
+        depth::cases,
         requests::cases,
         exchange::cases,
         programs::cases,

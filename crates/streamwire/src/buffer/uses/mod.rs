@@ -3,6 +3,8 @@
 //! A use is either *held*, with no end in sight, or *settled*: it ends at a point of a stream. A new use that
 //! conflicts with a held one is refused. One that conflicts with a settled one runs after it.
 
+mod intervals;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
+use self::intervals::{Intervals, Key};
 use super::storage::{Footprint, Storage};
 use crate::cuda::queue::Queue;
 use crate::error::{Error, ErrorKind, Operation, Result};
@@ -64,7 +67,7 @@ impl fmt::Display for User {
 }
 
 enum Until {
-    Released(u64, User),
+    Released(User),
     /// With the stream, if the point is one that it announces only when it gets more of the library's work.
     Reached(Point, Option<Arc<CudaStream>>),
 }
@@ -121,7 +124,6 @@ struct Use {
     bytes: Footprint,
     /// Narrows `bytes`.
     only: Option<Arc<Parts>>,
-    writes: bool,
     until: Until,
 }
 
@@ -131,6 +133,13 @@ impl Use {
         let both = ours.start.max(theirs.start)..ours.end.min(theirs.end);
         self.bytes.overlaps(bytes) && self.only.as_ref().is_none_or(|parts| parts.holds_any(both))
     }
+
+    fn end(&self) -> Option<&Point> {
+        match &self.until {
+            Until::Reached(point, _) => Some(point),
+            Until::Released(_) => None,
+        }
+    }
 }
 
 /// Points that their streams announce only when they get more of the library's work.
@@ -138,14 +147,19 @@ type Unannounced = SmallVec<[(Point, Arc<CudaStream>); 1]>;
 
 #[derive(Default)]
 pub(crate) struct Uses {
-    all: Vec<Use>,
-    leases: u64,
+    /// Those that read, and those that write. A new read looks at no other.
+    by_kind: [Intervals<Use>; 2],
+    /// How many were left when those that had ended were last dropped.
+    swept: usize,
 }
+
+/// Whether a use writes, and its key among those of its kind.
+type UseId = (bool, Key);
 
 impl Uses {
     /// The streams that may still be using the memory, although no operation holds it.
     pub fn unfinished_streams(&self) -> impl Iterator<Item = &Arc<CudaStream>> {
-        self.all.iter().filter_map(|one| match &one.until {
+        self.by_kind.iter().flat_map(Intervals::iter).filter_map(|one| match &one.until {
             Until::Reached(point, stream) if !point.is_reached() => stream.as_ref(),
             _ => None,
         })
@@ -155,7 +169,7 @@ impl Uses {
 /// A held use. It keeps the memory alive, and dropping it ends the use unless that has been settled.
 pub(crate) struct Lease {
     storage: Arc<Storage>,
-    id: Option<u64>,
+    id: Option<UseId>,
 }
 
 impl Lease {
@@ -185,34 +199,29 @@ impl Lease {
         let mut unannounced = Unannounced::new();
         let mut uses = storage.uses.lock();
         let is_foreign = |point: &Point| lane.is_none_or(|own| !Arc::ptr_eq(own, &point.lane));
-        // Not this lane's, whose clock a GPU may be writing: settling replaces those.
-        uses.all.retain(
-            |one| !matches!(&one.until, Until::Reached(at, _) if is_foreign(at) && at.is_behind_us()),
-        );
-        let matters = |one: &&Use| match &one.until {
-            Until::Reached(point, _) => is_foreign(point) || cpu::is_running(&point.lane),
-            Until::Released(..) => true,
-        };
-        for one in
-            uses.all.iter().filter(matters).filter(|one| (writes || one.writes) && one.overlaps(&bytes))
-        {
-            match &one.until {
-                Until::Released(_, holder) if holder.tolerates(user, storage) => {}
-                Until::Released(_, holder) => {
-                    return Err(Error::new(
-                        ErrorKind::Busy,
-                        format_args!("the buffer overlaps one in use by {holder}"),
-                    ));
+        for rivals in &mut uses.by_kind[usize::from(!writes)..] {
+            for key in rivals.near(&bytes.range) {
+                let one = &rivals[key];
+                match &one.until {
+                    // This lane's clock is not read, since a GPU may be writing it. Settling replaces its uses.
+                    Until::Reached(point, _) if !is_foreign(point) && !cpu::is_running(&point.lane) => {}
+                    Until::Reached(point, _) if point.is_behind_us() => _ = rivals.remove(key),
+                    _ if !one.overlaps(&bytes) => {}
+                    Until::Released(holder) if holder.tolerates(user, storage) => {}
+                    Until::Released(holder) => {
+                        let cause = format_args!("the buffer overlaps one in use by {holder}");
+                        return Err(Error::new(ErrorKind::Busy, cause));
+                    }
+                    Until::Reached(point, _) if cpu::is_running(&point.lane) && !point.is_reached() => {
+                        let cause = "the buffer is in use by this closure or by later work on its stream";
+                        return Err(Error::new(ErrorKind::Busy, cause));
+                    }
+                    Until::Reached(point, stream) if is_foreign(point) => {
+                        after.push(point.clone());
+                        unannounced.extend(stream.clone().map(|stream| (point.clone(), stream)));
+                    }
+                    Until::Reached(..) => {}
                 }
-                Until::Reached(point, _) if cpu::is_running(&point.lane) && !point.is_reached() => {
-                    let cause = "the buffer is in use by this closure or by later work on its stream";
-                    return Err(Error::new(ErrorKind::Busy, cause));
-                }
-                Until::Reached(point, stream) if is_foreign(point) => {
-                    after.push(point.clone());
-                    unannounced.extend(stream.clone().map(|stream| (point.clone(), stream)));
-                }
-                Until::Reached(..) => {}
             }
         }
         let id = uses.hold(bytes, None, writes, user);
@@ -236,18 +245,24 @@ impl Lease {
 
     /// Lets the use end at `point`. `stream` is for a point that may not have been issued yet.
     pub fn settle(&mut self, point: Point, stream: Option<Arc<CudaStream>>) {
+        let Some(id @ (writes, _)) = self.id.take() else { return };
         let mut uses = self.storage.uses.lock();
-        let Some(index) = self.id.take().and_then(|id| uses.position(id)) else { return };
-        let Use { bytes, writes, .. } = uses.all.swap_remove(index);
+        let Use { bytes, .. } = uses.remove(id);
         uses.add_settled(bytes, writes, point, stream);
     }
 }
 
 impl Uses {
-    fn hold(&mut self, bytes: Footprint, only: Option<Arc<Parts>>, writes: bool, user: User) -> u64 {
-        self.leases += 1;
-        self.all.push(Use { bytes, only, writes, until: Until::Released(self.leases, user) });
-        self.leases
+    fn add(&mut self, writes: bool, one: Use) -> UseId {
+        (writes, self.by_kind[usize::from(writes)].insert(one.bytes.range.clone(), one))
+    }
+
+    fn remove(&mut self, (writes, key): UseId) -> Use {
+        self.by_kind[usize::from(writes)].remove(key)
+    }
+
+    fn hold(&mut self, bytes: Footprint, only: Option<Arc<Parts>>, writes: bool, user: User) -> UseId {
+        self.add(writes, Use { bytes, only, until: Until::Released(user) })
     }
 
     /// Adds a use, of bytes that the caller holds, which ends at `point`.
@@ -258,29 +273,36 @@ impl Uses {
         point: Point,
         stream: Option<Arc<CudaStream>>,
     ) {
-        let full = self.all.len() + 1 >= self.all.capacity();
         // Whatever would wait for a use that this one covers will wait for this one.
-        self.all.retain(|one| {
-            let Until::Reached(earlier, _) = &one.until else { return true };
-            let covered = (writes || !one.writes) && bytes.covers(&one.bytes);
-            !(covered && Arc::ptr_eq(&earlier.lane, &point.lane) && earlier.value <= point.value
-                || full && earlier.is_behind_us())
-        });
-        self.all.push(Use { bytes, only: None, writes, until: Until::Reached(point, stream) });
+        let precedes = |end: &Point| Arc::ptr_eq(&end.lane, &point.lane) && end.value <= point.value;
+        for others in &mut self.by_kind[..=usize::from(writes)] {
+            for key in others.near(&bytes.range) {
+                if others[key].end().is_some_and(precedes) && bytes.covers(&others[key].bytes) {
+                    others.remove(key);
+                }
+            }
+        }
+        self.sweep();
+        self.add(writes, Use { bytes, only: None, until: Until::Reached(point, stream) });
     }
 
-    fn position(&self, id: u64) -> Option<usize> {
-        self.all.iter().position(|one| matches!(one.until, Until::Released(held, _) if held == id))
+    /// Drops the uses that have ended, each time that there have come to be twice as many.
+    fn sweep(&mut self) {
+        let count = |uses: &Self| uses.by_kind.iter().map(Intervals::len).sum::<usize>();
+        if count(self) < 2 * self.swept + 4 {
+            return;
+        }
+        for uses in &mut self.by_kind {
+            uses.retain(|one| !one.end().is_some_and(Point::is_behind_us));
+        }
+        self.swept = count(self);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            let mut uses = self.storage.uses.lock();
-            if let Some(index) = uses.position(id) {
-                uses.all.swap_remove(index);
-            }
+            self.storage.uses.lock().remove(id);
         }
     }
 }
