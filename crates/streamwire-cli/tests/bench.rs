@@ -154,6 +154,51 @@ fn windows_report_both_rates() {
 }
 
 #[test]
+fn several_threads_of_a_rank_each_move_a_window() {
+    for how in ["", "--threads", "STREAMWIRE_LINK=ucx"] {
+        let report =
+            document(&format!("bench rate --callers 8 --sizes 16,5000,40K --window 70 --rounds 2 {how}"));
+        assert_eq!(report["callers"], 8);
+        assert!(all_positive(&report["results"], "messages_per_s"), "{how}");
+    }
+}
+
+#[test]
+fn matching_has_each_kind_of_wait_at_each_depth() {
+    let results = &document("bench matching --depths 3,500 --rounds 2")["results"];
+    assert_eq!(column(results, "depth"), json!([3, 500].repeat(4)));
+    assert_eq!(column(results, "any_source"), json!([false, false, true, true].repeat(2)));
+    assert_eq!(column(results, "waiting"), json!([["receives"; 4], ["messages"; 4]].concat()));
+    assert!(all_positive(results, "us_per_message"));
+}
+
+#[test]
+fn tune_fits_the_thresholds_that_matter_on_the_path() {
+    for (how, settings) in [
+        ("", json!(["inline_limit", "direct_from_host", "direct_from_alloc"])),
+        ("--threads", json!(["inline_limit", "direct_from_host", "direct_from_alloc"])),
+        ("STREAMWIRE_SINGLE_COPY=off", json!(["inline_limit", "direct_from_alloc"])),
+        ("STREAMWIRE_LINK=ucx", json!(["zero_copy_from"])),
+        ("STREAMWIRE_PROGRESS=strict STREAMWIRE_EAGER_LIMIT=0", json!([])),
+    ] {
+        let report = document(&format!("bench tune --largest 64K --rounds 3 {how}"));
+        assert_eq!(column(&report["results"], "setting"), settings, "{how}");
+    }
+}
+
+#[test]
+fn what_tune_prints_sets_the_thresholds() {
+    let printed = text("bench tune --largest 64K --rounds 3");
+    let variables: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("export ")).collect();
+    assert_eq!(variables.len(), 3, "{printed}");
+    let report = document(&format!("{} bench latency --sizes 16 --rounds 1", variables.join(" ")));
+    for (name, value) in variables.iter().filter_map(|variable| variable.split_once('=')) {
+        let setting = &report["settings"][name.trim_start_matches("STREAMWIRE_").to_lowercase()];
+        assert_eq!(setting.as_str().unwrap().replace(' ', ""), value);
+    }
+}
+
+#[test]
 fn jacobi_gives_the_same_bits_however_it_is_run() {
     let run = |how: &str| document(&format!("bench jacobi --size 13x11x14 --iterations 15 {how}"));
     let alone = run("-n 1");
@@ -255,7 +300,13 @@ fn bad_input_is_refused_once_and_by_name() {
         ("bench latency --sizes 1000T", "GiB of host memory"),
         ("bench bandwidth --sizes 8000T --window 1024", "GiB of host memory"),
         ("bench latency --sizes 16,big", "a size such as"),
-        ("bench rate --window 0", "1..=1024"),
+        ("bench rate --window 0", "1..=16384"),
+        ("bench rate --callers 65", "1..=64"),
+        ("bench matching --depths 30001", "1..=30000"),
+        ("bench matching --memory cuda", "matching runs on the host"),
+        ("bench tune -n 4", "between 2 ranks, not 4"),
+        ("bench tune --largest 100", "at least 1 KiB"),
+        ("bench tune --largest 1000T", "GiB of host memory"),
         ("bench latency --engine warp", "one of auto, kernels, no-sm"),
         ("bench latency --memory cuda", "--memory cuda needs a GPU"),
         ("bench jacobi --memory cuda --threads", "--memory cuda needs a GPU"),

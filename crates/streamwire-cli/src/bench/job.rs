@@ -44,6 +44,12 @@ enum Place {
 
 pub(super) fn execute<B: Benchmark>(benchmark: &B, options: &Options) -> Result<u8> {
     let mut config = options.config()?;
+    if !B::USES_GPU {
+        if options.memory == Some(Place::Cuda) {
+            return Err(format!("{} runs on the host, and --memory is cuda", B::NAME).into());
+        }
+        config.device = Device::None;
+    }
     if env::var("STREAMWIRE_TIMEOUT").unwrap_or_default().trim().is_empty() {
         config.timeout = Some(TIMEOUT + benchmark.backlog());
     }

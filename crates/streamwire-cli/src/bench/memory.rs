@@ -41,6 +41,12 @@ impl Allocator {
     }
 }
 
+/// `count` equal parts of `whole`.
+pub fn parts(whole: &Buffer<u8>, count: usize) -> Result<Vec<Buffer<u8>>> {
+    let len = whole.len() / count;
+    (0..count).map(|index| Ok(whole.slice(index * len..(index + 1) * len)?)).collect()
+}
+
 pub fn fill(buffer: &Buffer<u8>, pattern: Pattern) -> Result<()> {
     if buffer.memory() == Memory::Host {
         pattern.fill(&mut buffer.write()?);

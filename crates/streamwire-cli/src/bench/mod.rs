@@ -10,12 +10,14 @@ mod jacobi;
 mod job;
 mod kernels;
 mod latency;
+mod matching;
 mod memory;
 mod pairs;
 mod partitioned;
 mod pattern;
 mod report;
 mod scatter;
+mod tune;
 mod warm_up;
 mod window;
 
@@ -38,6 +40,8 @@ pub enum Bench {
     Bandwidth(Invocation<window::Bandwidth>),
     /// Move windows of small messages with isend and irecv
     Rate(Invocation<window::Rate>),
+    /// Time messages that have to be found among many posted receives or unreceived messages
+    Matching(Invocation<matching::Matching>),
     /// Run a 3-D Jacobi solver, and compare its field with a one-rank run
     Jacobi(Invocation<jacobi::Jacobi>),
     /// Time a halo exchange among ranks that become ready one after another
@@ -52,6 +56,8 @@ pub enum Bench {
     HostTask(Invocation<host_task::HostTask>),
     /// Time short sums over all ranks
     Allreduce(Invocation<allreduce::Allreduce>),
+    /// Fit the protocols' thresholds to the path between two ranks, and print them as settings
+    Tune(Invocation<tune::Tune>),
 }
 
 #[derive(clap::Args)]
@@ -68,6 +74,7 @@ impl Bench {
             Self::Latency(it) => job::execute(&it.benchmark, &it.options),
             Self::Bandwidth(it) => job::execute(&it.benchmark, &it.options),
             Self::Rate(it) => job::execute(&it.benchmark, &it.options),
+            Self::Matching(it) => job::execute(&it.benchmark, &it.options),
             Self::Jacobi(it) => job::execute(&it.benchmark, &it.options),
             Self::Halo(it) => job::execute(&it.benchmark, &it.options),
             Self::Faces(it) => job::execute(&it.benchmark, &it.options),
@@ -75,6 +82,7 @@ impl Bench {
             Self::Partitioned(it) => job::execute(&it.benchmark, &it.options),
             Self::HostTask(it) => job::execute(&it.benchmark, &it.options),
             Self::Allreduce(it) => job::execute(&it.benchmark, &it.options),
+            Self::Tune(it) => job::execute(&it.benchmark, &it.options),
         }
     }
 }
@@ -113,6 +121,7 @@ trait Benchmark: Sync {
     const NAME: &str;
     /// How many ranks it starts, unless it is told.
     const RANKS: usize = 2;
+    const USES_GPU: bool = true;
     type Results: Serialize + Display + Send;
 
     /// The memory that all ranks need together, or why they cannot run this.

@@ -18,6 +18,11 @@ impl Pattern {
         Self(scramble((pass << 16) + sender as u64 + 1))
     }
 
+    /// Another for each of a rank's calling threads.
+    pub fn of_caller(self, caller: u32) -> Self {
+        Self(scramble(self.0 ^ u64::from(caller)))
+    }
+
     pub fn word(self, index: usize) -> [u8; 8] {
         (scramble(self.0.wrapping_add(index as u64)) | 0x0101_0101_0101_0101).to_le_bytes()
     }

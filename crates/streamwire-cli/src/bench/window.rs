@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
 use clap::Args;
@@ -12,7 +13,7 @@ use streamwire::{Buffer, Comm, Memory, Path, show_size};
 use super::Benchmark;
 use super::capacity::Needs;
 use super::memory::{self, Allocator};
-use super::pairs::{self, BATCHES, Batch, DATA, Pair, Trial};
+use super::pairs::{self, BATCHES, Batch, Pair, Trial};
 use super::pattern::Pattern;
 use crate::Result;
 use crate::output::{PathName, Table};
@@ -47,7 +48,7 @@ macro_rules! benchmark {
             type Results = Flows;
 
             fn needs(&self, ranks: usize, memory: Memory) -> Result<Needs> {
-                pairs::needs(ranks, memory, self.windows.allocator, self.windows.largest(&self.sizes), 1.0)
+                self.windows.needs(&self.sizes, ranks, memory)
             }
 
             fn run(&self, comm: &Comm, memory: Memory) -> Result<Option<Flows>> {
@@ -66,8 +67,11 @@ struct Windows {
     #[arg(long, default_value = "plain")]
     allocator: Allocator,
     /// The messages in flight at once [default: 64, or as many as fit in 64 MiB]
-    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=16_384))]
     window: Option<u16>,
+    /// The threads of each rank that make calls, each with a window, a tag and on a GPU a stream of its own
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=64), default_value_t = 1)]
+    callers: u16,
     /// The windows in a batch [default: enough for 256 MiB, from 2 to 20 on a GPU and to 500 on the host]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     rounds: Option<u32>,
@@ -83,37 +87,51 @@ impl Windows {
         sizes.iter().map(|&bytes| bytes as f64 * self.window(bytes) as f64).fold(0.0, f64::max)
     }
 
+    fn needs(&self, sizes: &[usize], ranks: usize, memory: Memory) -> Result<Needs> {
+        pairs::needs(ranks, memory, self.allocator, self.largest(sizes), self.callers.into())
+    }
+
     fn run(&self, sizes: &[usize], comm: &Comm, memory: Memory) -> Result<Option<Flows>> {
-        let (pair, stream) = (Pair::of(comm), comm.device().map(|context| context.new_stream()).transpose()?);
-        let area = self.allocator.allocate(comm, stream.as_ref(), self.largest(sizes) as usize)?;
-        let answer = self.allocator.allocate(comm, stream.as_ref(), 1)?;
+        let caller = |_| -> Result<_> {
+            let stream = comm.device().map(|context| context.new_stream()).transpose()?;
+            let allocate = |len| self.allocator.allocate(comm, stream.as_ref(), len);
+            Ok(Caller { area: allocate(self.largest(sizes) as usize)?, answer: allocate(1)?, stream })
+        };
+        let (pair, callers) = (Pair::of(comm), (0..self.callers).map(caller).collect::<Result<Vec<_>>>()?);
         let mut results = Vec::new();
         for (index, &bytes) in sizes.iter().enumerate() {
             let (window, most) = (self.window(bytes), if memory == Memory::Host { 500 } else { 20 });
             let rounds = self.rounds.unwrap_or((BATCH_BYTES / (window * bytes).max(1)).clamp(2, most) as u32);
-            let message = |index| area.slice(index * bytes..(index + 1) * bytes);
-            let mut trial = Window {
-                pair,
-                stream: stream.as_ref(),
-                rounds,
-                whole: area.slice(..window * bytes)?,
-                messages: (0..window).map(message).collect::<streamwire::Result<_>>()?,
-                answer: &answer,
-            };
+            let windows = callers.iter().zip(0..).map(|(Caller { stream, area, answer }, tag)| {
+                let whole = area.slice(..window * bytes)?;
+                let messages = memory::parts(&whole, window)?;
+                Ok(Window { pair, stream: stream.as_ref(), tag, rounds, whole, messages, answer })
+            });
+            let mut trial = windows.collect::<Result<Vec<_>>>()?;
             results.extend(pair.measure(index, bytes, &mut trial)?.map(|timing| {
-                let messages_per_s = (comm.size() / 2 * window) as f64 * f64::from(rounds) / timing.seconds;
+                let in_a_round = comm.size() / 2 * callers.len() * window;
+                let messages_per_s = in_a_round as f64 * f64::from(rounds) / timing.seconds;
                 let gb_per_s = messages_per_s * bytes as f64 / 1e9;
                 Flow { bytes, window, rounds, gb_per_s, messages_per_s, path: timing.path.into() }
             }));
         }
-        Ok((comm.rank() == 0).then_some(Flows { allocator: self.allocator, batches: BATCHES, results }))
+        let Self { allocator, callers, .. } = *self;
+        Ok((comm.rank() == 0).then_some(Flows { allocator, callers, batches: BATCHES, results }))
     }
+}
+
+/// What one calling thread keeps from size to size.
+struct Caller {
+    stream: Option<Arc<CudaStream>>,
+    area: Buffer<u8>,
+    answer: Buffer<u8>,
 }
 
 /// The leader sends, and its peer receives. Each message has its own part of `whole`, so that all are checked.
 struct Window<'a> {
     pair: Pair<'a>,
     stream: Option<&'a Arc<CudaStream>>,
+    tag: u32,
     rounds: u32,
     whole: Buffer<u8>,
     messages: Vec<Buffer<u8>>,
@@ -127,18 +145,18 @@ impl Window<'_> {
         for _ in 0..self.rounds {
             for message in &self.messages {
                 requests.push(if leads {
-                    comm.isend(message, peer, DATA)
+                    comm.isend(message, peer, self.tag)
                 } else {
-                    comm.irecv(message, peer, DATA)
+                    comm.irecv(message, peer, self.tag)
                 }?);
             }
             for request in requests.drain(..) {
                 path = request.wait()?.path;
             }
             if leads {
-                comm.recv(self.answer, peer, DATA).map(drop)
+                comm.recv(self.answer, peer, self.tag).map(drop)
             } else {
-                comm.send(self.answer, peer, DATA)
+                comm.send(self.answer, peer, self.tag)
             }?;
         }
         Ok(Batch { queued: None, path })
@@ -150,18 +168,18 @@ impl Window<'_> {
         for _ in 0..self.rounds {
             for message in &self.messages {
                 requests.push(if leads {
-                    on.isend(message, peer, DATA)
+                    on.isend(message, peer, self.tag)
                 } else {
-                    on.irecv(message, peer, DATA)
+                    on.irecv(message, peer, self.tag)
                 }?);
             }
             for request in requests.drain(..) {
                 last = Some(request.wait()?);
             }
             if leads {
-                on.recv(self.answer, peer, DATA).map(drop)
+                on.recv(self.answer, peer, self.tag).map(drop)
             } else {
-                on.send(self.answer, peer, DATA)
+                on.send(self.answer, peer, self.tag)
             }?;
         }
         let queued = Some(Instant::now());
@@ -171,28 +189,40 @@ impl Window<'_> {
     }
 }
 
-impl Trial for Window<'_> {
+/// Those of all callers. The first runs on the rank's own thread.
+impl Trial for Vec<Window<'_>> {
     fn fill(&mut self, pattern: Pattern) -> Result<()> {
-        memory::fill(if self.pair.leads { &self.whole } else { self.answer }, pattern)
+        self.iter().try_for_each(|one| {
+            memory::fill(if one.pair.leads { &one.whole } else { one.answer }, pattern.of_caller(one.tag))
+        })
     }
 
     fn batch(&mut self) -> Result<Batch> {
-        self.stream.map_or_else(|| self.on_the_host(), |stream| self.on_a_stream(stream))
+        let run =
+            |one: &Window<'_>| one.stream.map_or_else(|| one.on_the_host(), |stream| one.on_a_stream(stream));
+        thread::scope(|scope| {
+            let others: Vec<_> = self[1..].iter().map(|one| scope.spawn(|| run(one))).collect();
+            let others = others.into_iter().map(|other| other.join().expect("a caller does not panic"));
+            others.fold(run(&self[0]), |first, other| other.and(first))
+        })
     }
 
     fn check(&self, pattern: Pattern, _: u32) -> Result<()> {
-        memory::check(if self.pair.leads { self.answer } else { &self.whole }, pattern, 0)
+        self.iter().try_for_each(|one| {
+            memory::check(if one.pair.leads { one.answer } else { &one.whole }, pattern.of_caller(one.tag), 0)
+        })
     }
 }
 
 #[derive(Serialize)]
 pub struct Flows {
     allocator: Allocator,
+    callers: u16,
     batches: usize,
     results: Vec<Flow>,
 }
 
-/// The rates are those of all pairs together.
+/// The rates are those of all pairs and callers together.
 #[derive(Serialize)]
 struct Flow {
     bytes: usize,
@@ -206,6 +236,9 @@ struct Flow {
 
 impl Display for Flows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.callers > 1 {
+            writeln!(f, "  {} calling threads in each rank", self.callers)?;
+        }
         let mut table = Table::new(["size", "window", "rounds", "GB/s", "messages/s", "path"]);
         for flow in &self.results {
             let path = table.path(&flow.path);

@@ -40,6 +40,19 @@ pub struct Latency {
 }
 
 impl Latency {
+    /// The time of a hop by `send` and `recv`, at rank 0.
+    pub fn hop_us(
+        comm: &Comm,
+        memory: Memory,
+        allocator: Allocator,
+        bytes: usize,
+        rounds: u32,
+    ) -> Result<Option<f64>> {
+        let (sizes, rounds) = (vec![bytes], Some(rounds));
+        let latency = Self { sizes, allocator, rounds, calls: Calls::Plain, graph: false, replays: 1 };
+        Ok(latency.run(comm, memory)?.map(|hops| hops.results[0].hop_us))
+    }
+
     fn largest(&self) -> usize {
         self.sizes.iter().copied().max().unwrap_or(0)
     }
@@ -113,7 +126,8 @@ impl Benchmark for Latency {
                     pair.measure(index, bytes, &mut OnSlices { pair, rounds, outgoing, incoming })
                 })?
             } else {
-                let stream = comm.device().map(|context| context.new_stream()).transpose()?;
+                let context = comm.device().filter(|_| memory == Memory::Device);
+                let stream = context.map(|context| context.new_stream()).transpose()?;
                 let allocate = || self.allocator.allocate(comm, stream.as_ref(), self.largest());
                 let (outgoing, incoming) = (allocate()?, allocate()?);
                 let gpu = stream.map(|stream| Touch::load(stream, &outgoing)).transpose()?;
