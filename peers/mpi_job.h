@@ -8,8 +8,10 @@
 struct Job {
   int rank, size;
 
-  Job() {
-    MPI_Init(nullptr, nullptr);
+  explicit Job(int threads = MPI_THREAD_SINGLE) {
+    int provided;
+    MPI_Init_thread(nullptr, nullptr, threads, &provided);
+    if (provided < threads) fail("this MPI does not take calls from several threads");
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
   }

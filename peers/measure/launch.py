@@ -37,7 +37,7 @@ class Launcher:
         env = env if gpu else {"STREAMWIRE_DEVICE": "none", **env}
         return Command([self.machine.streamwire, "run", "-n", ranks, *options, "--", *words], env)
 
-    def mpirun(self, name: str, gpu: bool, ranks: int, words: Words, env: Env) -> Command:
+    def mpirun(self, name: str, gpu: bool, ranks: int, words: Words, env: Env, threads: int = 1) -> Command:
         launcher = self.machine.mpi(name).launcher
         if name == MPICH:
             return Command([launcher, "-launcher", "fork", "-bind-to", "core", "-n", ranks, *words], env)
@@ -45,10 +45,10 @@ class Launcher:
             raise Absent("this mpirun would kill ranks under MPS, which Open MPI 5 can be told not to")
         options = [
             *(SPARE_RANKS if gpu else []),
-            *(BIND if not gpu and self.binds else ["--bind-to", "none"]),
+            *(BIND if not gpu and threads == 1 and self.binds else ["--bind-to", "none"]),
         ]
         # Open MPI counts cores, not hardware threads, and its ranks yield when they outnumber those.
-        yields = str(int(ranks > len(os.sched_getaffinity(0))))
+        yields = str(int(ranks * threads > len(os.sched_getaffinity(0))))
         env = {**AS_ROOT, "OMPI_MCA_mpi_yield_when_idle": yields, **env}
         return Command([launcher, "--oversubscribe", *options, "-n", ranks, *words], env)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from . import Error
 from .results import Results, replace
-from .sections import SECTIONS, Section
+from .rows import Section
+from .sections import SECTIONS
 
 PAGE = "performance.md"
 
@@ -55,11 +56,9 @@ def reason_to_keep(name: str, results: Results) -> str | None:
     """Return why a section's table should stay as it is, if it should."""
     probes = [probe for probe, _ in SECTIONS[name].sources()]
     measured = [probe for probe in probes if any(probe.name in run for run in results.runs)]
-    if name not in results.sections or not measured:
-        return "it was not measured"
     # A peer's own program makes no row alone.
-    if any(probe.gpu for probe in probes) and not any(probe.gpu and not probe.program for probe in measured):
-        return "none of its GPU rows was measured"
+    if name not in results.sections or all(probe.program for probe in measured):
+        return "it was not measured"
     return None
 
 

@@ -28,7 +28,7 @@ def bench(text: str) -> Reading:
         if report["memory"] == "cuda" and not report["mps"]:
             raise Failed("its ranks were not under MPS")
         figures = {name: float(value) for name, value in bench_figures(report).items()}
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
         raise Failed(f"its JSON is not as expected ({error!r})") from None
     if not all(map(math.isfinite, figures.values())):
         raise Failed("one of its figures is not a number")
@@ -40,6 +40,20 @@ def bench_figures(report: dict[str, Any]) -> dict[str, Any]:
     match report["benchmark"]:
         case "latency":
             return {f"plain {row['bytes']}": row["hop_us"] for row in rows}
+        case "rate":
+            return {f"rate {row['bytes']}": 1e6 / row["messages_per_s"] for row in rows}
+        case "matching":
+            return {
+                f"{row['waiting']} {'any' if row['any_source'] else 'named'} {row['depth']}": row["us_per_message"]
+                for row in rows
+            }
+        case "tune":
+            return {
+                f"{row['setting']} {times['bytes']} {side}": time
+                for row in rows
+                for times in row["times"]
+                for side, time in enumerate(times["hop_us"])
+            }
         case "allreduce":
             return {f"sum {row['bytes']}": row["us_per_sum"] for row in rows}
         case "host-task":
@@ -58,6 +72,11 @@ def bench_figures(report: dict[str, Any]) -> dict[str, Any]:
 def hops(text: str) -> Reading:
     lines = re.findall(rf"^(\w+), (\d+) B: {NUMBER} us/hop$", text, re.MULTILINE)
     return Reading({f"{way} {size}": float(time) for way, size, time in lines})
+
+
+def messages(text: str) -> Reading:
+    lines = re.findall(rf"^([\w ]+): {NUMBER} us/message$", text, re.MULTILINE)
+    return Reading({name: float(time) for name, time in lines})
 
 
 def python_hops(text: str) -> Reading:
@@ -82,6 +101,11 @@ def overlap(text: str) -> Reading:
 def startup(text: str) -> Reading:
     """Read ms and KiB."""
     return named(text, "init: # ms of CPU, # KiB of heap; peers: # KiB", ["cpu", "heap", "peers"])
+
+
+def rest(text: str) -> Reading:
+    """Read a percentage."""
+    return named(text, "blocked: #% of a core", ["share"])
 
 
 def named(text: str, line: str, names: list[str], scale: float = 1) -> Reading:

@@ -11,7 +11,7 @@ from .process import Command, Words
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [16, 64 * KIB, MIB, 16 * MIB, 256 * MIB]
-TCP_SIZES = [16, 4 * KIB, *SIZES[1:]]
+HOST_SIZES = [16, 4 * KIB, *SIZES[1:]]
 GPU_ROUNDS, HOST_ROUNDS, LONG_ROUNDS, ITERATIONS = 50, 2000, 4, 2000
 
 
@@ -113,15 +113,34 @@ def overlap_command(launcher: Launcher, _: Words) -> Command:
     return launcher.streamwire(True, 2, words, {"STREAMWIRE_ENGINE": "no-sm"})
 
 
-def startup(ranks: int) -> Probe:
+def script(name: str, file: str, ranks: int, read: Callable[[str], parse.Reading], over_ucx: bool) -> Probe:
+    """A Python program of ours, on the host."""
+
     def command(launcher: Launcher, _: Words) -> Command:
         launcher.machine.package("streamwire")
-        launcher.machine.require_ucx()
+        if over_ucx:
+            launcher.machine.require_ucx()
         # NumPy's idle threads would count as CPU time.
         env = {"UCX_MEM_EVENTS": "n", "OPENBLAS_NUM_THREADS": "1"}
-        return launcher.streamwire(False, ranks, [launcher.machine.python, PEERS / "startup.py"], env)
+        return launcher.streamwire(False, ranks, [launcher.machine.python, PEERS / file], env)
 
-    return Probe(f"start-up of {ranks}", False, command, parse.startup)
+    return Probe(name, False, command, read)
+
+
+def startup(ranks: int) -> Probe:
+    return script(f"start-up of {ranks}", "startup.py", ranks, parse.startup, over_ucx=True)
+
+
+def scaling_mpi(kind: str, size: int, depth: int, rounds: int, callers: int | None = None) -> list[Probe]:
+    def probe(setting: str, env: Env) -> Probe:
+        def command(launcher: Launcher, executable: Words) -> Command:
+            words = [*executable, kind, size, depth, launcher.rounds or rounds, *([callers] if callers else [])]
+            return launcher.mpirun(OPEN_MPI, False, 2, words, env, callers or 1)
+
+        name = f"{OPEN_MPI} ({setting}), {kind} of {size} B, {depth} deep, from {callers or 1}"
+        return Probe(name, False, command, parse.messages, Program("scaling_mpi.cpp", OPEN_MPI))
+
+    return [probe(*setting) for setting in HOST_SETTINGS[OPEN_MPI].items()]
 
 
 # Loading a kernel at its first launch would block behind a stream that waits.
@@ -157,18 +176,20 @@ def jacobi_nvshmem(ranks: int, cells: str) -> list[Probe]:
 
 def host_hops(mpi: str) -> list[Probe]:
     program = Program("hop_mpi_host.cpp", mpi)
-    return [hop(f"{mpi} ({name}), host hop", program, env) for name, env in HOST_SETTINGS[mpi].items()]
+    return [hop(f"{mpi} ({name}), host hop", program, env, HOST_SIZES) for name, env in HOST_SETTINGS[mpi].items()]
 
 
 GPU = bench("latency", rounds=GPU_ROUNDS)
 POOL = bench("latency --allocator pool", rounds=GPU_ROUNDS)
 PUT = bench("latency --calls put", rounds=GPU_ROUNDS)
 GRAPH = bench("latency --graph --calls persistent", rounds=GPU_ROUNDS)
-HOST = bench("latency --memory host")
-HOST_ALLOC = bench("latency --memory host --allocator alloc")
+ON_HOST = f"latency --memory host --sizes {','.join(map(str, HOST_SIZES))}"
+HOST = bench(ON_HOST)
+HOST_ALLOC = bench(f"{ON_HOST} --allocator alloc")
 GPU_TCP = bench("latency", env=OVER_TCP)
-HOST_TCP = bench(f"latency --memory host --sizes {','.join(map(str, TCP_SIZES))}", env=OVER_TCP)
+HOST_TCP = bench(ON_HOST, env=OVER_TCP)
 HOST_PARTITIONS = bench("partitioned --memory host")
+REST = script("a blocked rank", "rest.py", 2, parse.rest, over_ucx=False)
 OVERLAP = Probe("a product beside puts", True, overlap_command, parse.overlap)
 
 FLOOR = hop("The driver, hop", Program("hop_floor.cu"), EAGER, long=GPU_ROUNDS)
@@ -177,7 +198,7 @@ NVSHMEM = hop(
 )
 OPEN_MPI_GPU = hop("Open MPI, GPU hop", Program("hop_mpi.cu", OPEN_MPI), EAGER | UCX_CUDA, long=GPU_ROUNDS)
 OPEN_MPI_HOST, MPICH_HOST = host_hops(OPEN_MPI), host_hops(MPICH)
-OPEN_MPI_TCP = hop("Open MPI, hop over TCP", Program("hop_mpi_host.cpp", OPEN_MPI), UCX_TCP, TCP_SIZES)
+OPEN_MPI_TCP = hop("Open MPI, hop over TCP", Program("hop_mpi_host.cpp", OPEN_MPI), UCX_TCP, HOST_SIZES)
 NCCL = [
     hop(f"NCCL ({name}), hop over TCP", Program("hop_nccl.cu", OPEN_MPI, "nvidia.nccl"), NCCL_ENV | env)
     for name, env in NCCL_SETTINGS.items()

@@ -12,7 +12,7 @@ from .mps import Mps
 from .probes import Probe
 from .process import Command
 from .results import Results, Run
-from .sections import Section
+from .rows import Section
 
 
 class Runner:

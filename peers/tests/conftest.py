@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from measure.probes import SIZES
+from measure.probes import HOST_SIZES
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -36,7 +36,7 @@ class Mocks:
     def streamwire(self, gpu, before_bench=":"):
         info = {"version": "9.9", "gpus": [{"name": "Mock GPU"}] * gpu, "findings": []}
         setup = {"memory": "host", "mps": False}
-        hops = setup | {"benchmark": "latency", "results": [{"bytes": n, "hop_us": 10} for n in SIZES]}
+        hops = setup | {"benchmark": "latency", "results": [{"bytes": n, "hop_us": 10} for n in HOST_SIZES]}
         solver = setup | {"benchmark": "jacobi", "us_per_iteration": 20, "checksum": "00ab"}
         self.program(
             "streamwire",

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from measure.probes import SIZES
+from measure.page import between_markers
+from measure.probes import HOST_SIZES
 
-HOPS = "; ".join(f"echo 'plain, {size} B: TIME us/hop'" for size in SIZES)
+HOPS = "; ".join(f"echo 'plain, {size} B: TIME us/hop'" for size in HOST_SIZES)
 
 
 def solves(checksum):
@@ -20,32 +21,34 @@ WAYS = {"nonblocking": 90, "persistent": 80}
 
 def test_without_a_gpu_it_measures_the_host_and_says_what_it_skipped(mocks):
     before = mocks.page.read_text()
-    status, printed = mocks.measure("--only", "memory", "--runs", "2")
+    status, printed = mocks.measure("--only", "pool", "host", "--runs", "2")
     assert status == 0, printed
-    assert "| 16 B | not measured |  | 10.0 |  |" in printed
+    after = mocks.page.read_text()
+    assert "| A slice, 16 B | 10.0 | Open MPI | not measured |" in after
+    assert "Left the table of pool as it is" in printed
     assert "Skipped, as there is no GPU: bench latency --allocator pool" in printed
     assert "Skipped, as Open MPI is not on PATH" in printed
-    assert "Run 2 of 2: memory took" in printed
+    assert "Run 2 of 2: host took" in printed
     assert mocks.results()["versions"] == {"streamwire": "9.9"}
     assert mocks.calls("mps") == []
-    assert mocks.page.read_text() == before
+    assert after[between_markers(after, "pool")] == before[between_markers(before, "pool")]
 
 
 def test_a_peer_takes_turns_with_us_and_gets_its_best_setting(mocks):
     mocks.streamwire(gpu=True)
     hops = HOPS.replace("TIME", "'$us'")
     mocks.open_mpi(f'*hop_mpi_host*) [ "$OMPI_MCA_pml" = ob1 ] && us=40 || us=50; {hops} ;;')
-    status, printed = mocks.measure("--only", "memory", "--runs", "2")
+    status, printed = mocks.measure("--only", "pool", "host", "--runs", "2")
     assert status == 0, printed
     page = mocks.page.read_text()
-    assert "| 16 B | 10.0 |  | 10.0 | 0.25 (0.25–0.25) |" in page
+    assert "| A slice, 16 B | 10.0 | Open MPI | 40.0 | 0.25 (0.25–0.25) | 1.0 | yes |" in page
     assert "nvidia.nvshmem is not installed" in " ".join(page.split())
     turns = [
         line.split()[0]
         for line in mocks.calls(("streamwire run", "mpirun"))
         if " -n " in line and " true" not in line
     ]
-    assert turns == ["streamwire", "streamwire", "mpirun", "mpirun"] * 2
+    assert turns == ["streamwire", "streamwire", "mpirun", "mpirun", "streamwire"] * 2
     assert mocks.calls("mps") == ["mps -d", "mps quit"]
 
 
@@ -73,10 +76,10 @@ def test_a_peer_that_fails_costs_only_its_own_figures(mocks, on_four, cause):
 def test_a_peer_that_does_not_compile_is_reported(mocks):
     mocks.open_mpi("")
     mocks.program("c++", "echo 'error: no mpi.h' >&2; exit 1")
-    status, printed = mocks.measure("--only", "memory", "--runs", "1")
+    status, printed = mocks.measure("--only", "host", "--runs", "1")
     assert status == 1
     assert "hop_mpi_host.cpp did not compile (status 1: error: no mpi.h)" in printed
-    assert len(mocks.results()["runs"][0]) == 1
+    assert len(mocks.results()["runs"][0]) == 2
 
 
 def test_nothing_is_timed_on_the_gpu_if_mps_does_not_start(mocks):
@@ -104,7 +107,7 @@ def eventually(condition):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_lets_a_client_of_mps_finish_and_then_quits_the_daemon(mocks, number):
     held(mocks)
-    with mocks.start("--out", mocks.folder / "out", "--only", "memory") as child:
+    with mocks.start("--out", mocks.folder / "out", "--only", "pool", "host") as child:
         try:
             eventually(lambda: mocks.calls("streamwire run"))
             child.send_signal(number)
@@ -120,7 +123,7 @@ def test_an_interrupt_lets_a_client_of_mps_finish_and_then_quits_the_daemon(mock
 def test_a_late_client_of_mps_is_left_to_run(mocks):
     held(mocks)
     try:
-        status, printed = mocks.measure("--only", "memory", "--runs", "2", "--limit", "1")
+        status, printed = mocks.measure("--only", "pool", "host", "--runs", "2", "--limit", "1")
     finally:
         (mocks.folder / "go").touch()
     assert status == 1

@@ -48,6 +48,19 @@ def document(benchmark, **fields):
             {"put": 2000, "host": 500, "copy": 1000},
         ),
         (parse.bench, document("halo", tail_us=8, alone_us=7, ratio=1.1), {"tail": 8, "alone": 7}),
+        (parse.bench, document("rate", results=[{"bytes": 16, "messages_per_s": 4e6}]), {"rate 16": 0.25}),
+        (
+            parse.bench,
+            document("matching", results=[{"waiting": "receives", "any_source": True, "depth": 9, "us_per_message": 2}]),
+            {"receives any 9": 2},
+        ),
+        (
+            parse.bench,
+            document("tune", results=[{"setting": "inline_limit", "times": [{"bytes": 16, "hop_us": [1, 2]}]}]),
+            {"inline_limit 16 0": 1, "inline_limit 16 1": 2},
+        ),
+        (parse.messages, "messages any 1000: 0.5000 us/message\n", {"messages any 1000": 0.5}),
+        (parse.rest, "blocked: 0.210% of a core", {"share": 0.21}),
         (parse.bench, "", {}),
         (parse.hops, "NCCL version\ngraph, 16 B: 4.1200 us/hop\nplain, 16 B: 9.", {"graph 16": 4.12}),
         (

@@ -1,0 +1,57 @@
+"""What the sections' tables are made of."""
+
+from dataclasses import dataclass, field
+
+from .figures import Cell, Comparison, Figure, figure, time
+from .plot import Plot, show_size
+from .probes import SIZES, Probe
+
+Row = list[str | Cell]
+
+
+@dataclass
+class Section:
+    header: list[str]
+    rows: list[Row]
+    plots: list[Plot] = field(default_factory=list)
+
+    def sources(self) -> list[tuple[Probe, str]]:
+        """Return each figure that it shows, as a probe and a name, in the order of its rows."""
+        cells = [cell for row in self.rows for cell in row if isinstance(cell, Cell)]
+        figures = [each for cell in cells for each in cell.figures]
+        figures += [each for plot in self.plots for line in plot.lines.values() for each in line.values()]
+        return [source for each in figures for source in each.sources]
+
+
+def versus(
+    case: str, ours: Figure, peer: str, theirs: Figure, target: float | None, excess: bool = False
+) -> Row:
+    comparison = Comparison(ours, theirs, excess)
+    goal: Row = [f"{target}{comparison.unit}", comparison.verdict(target)] if target else ["", ""]
+    return [case, time(ours), peer, time(theirs), comparison.spread(), *goal]
+
+
+def beside(first: str) -> list[str]:
+    return [first, "µs", "Peer", "Its µs", "Ratio", "Target", "Met"]
+
+
+def hop(probes: Probe | list[Probe], size: int = 16, way: str = "plain") -> Figure:
+    return figure(probes, f"{way} {size}")
+
+
+def line(probes: Probe | list[Probe], way: str = "plain") -> dict[int, Figure]:
+    return {size: hop(probes, size, way) for size in SIZES}
+
+
+def by_size(
+    case: str,
+    ours: Probe,
+    peer: str,
+    theirs: Probe | list[Probe],
+    targets: dict[int, float | None],
+    way: str = "plain",
+) -> list[Row]:
+    return [
+        versus(f"{case}, {show_size(size)}", hop(ours, size), peer, hop(theirs, size, way), target)
+        for size, target in targets.items()
+    ]
