@@ -36,6 +36,9 @@ Reader = Callable[[Any, bool, int | None], Facts | bool]
 # By type. The native module looks here first.
 READERS: dict[type, Reader | bool] = {}
 
+# The native module reads the fields of this type, if it knows where they are in this version of NumPy.
+NDARRAY = np.ndarray if np.__version__.startswith(("1.", "2.")) else None
+
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 
 

@@ -37,8 +37,8 @@ class Buffer:
         """Return the same memory as a row-major array, of a NumPy type or one such as ``"bfloat16"``."""
         from . import _dtypes
 
-        name = dtype if dtype in _dtypes.DLPACK else _dtypes.name_of(_dtypes.np.dtype(dtype))  # type: ignore
-        if not isinstance(name, str):
+        name = _dtypes.spell(dtype)
+        if name is None:
             raise TypeError(f"elements of {dtype} are not plain bytes")
         size, view = _dtypes.itemsize(name), copy.copy(self)
         view.dtype, view.shape = name, (self.nbytes // max(size, 1),) if shape is None else tuple(shape)

@@ -41,6 +41,11 @@ def name_of(dtype: np.dtype[Any]) -> str | None:
         return None
 
 
+def spell(dtype: Any) -> str | None:
+    """Name whatever NumPy takes as a type. DLPack's names need no ml_dtypes."""
+    return dtype if isinstance(dtype, str) and dtype in DLPACK else name_of(np.dtype(dtype))
+
+
 @lru_cache(maxsize=256)
 def from_name(name: str) -> np.dtype[Any]:
     """Make the NumPy type of a name. Those of machine learning come from ml_dtypes."""

@@ -25,6 +25,7 @@ def join(
     rank: int,
     size: int,
     allgather: Callable[[bytes], Iterable[bytes]],
+    *,
     device: object = None,
     **settings: Setting,
 ) -> _native.Comm:

@@ -99,7 +99,7 @@ def _takes_comm(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
         return False
     except ValueError:
         # It is built in, and has no signature.
-        return True
+        pass
     return True
 
 

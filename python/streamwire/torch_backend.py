@@ -16,7 +16,9 @@ from torch._C._distributed_c10d import _create_work_from_future
 
 from . import ANY, Comm, Error, Request, Status, init, join
 
-NAME = "streamwire"
+__all__ = ["ProcessGroup", "register"]
+
+_NAME = "streamwire"
 # How many works that nothing waits for may gather before those that are over are looked for.
 _SWEPT = 64
 
@@ -102,7 +104,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
 
     def getBackendName(self) -> str:
-        return NAME
+        return _NAME
 
     def getGroupName(self) -> str:
         return self._name
@@ -204,7 +206,7 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Proc
     rounds = itertools.count()
 
     def allgather(own: bytes) -> list[bytes]:
-        prefix = f"{NAME}/{next(rounds)}"
+        prefix = f"{_NAME}/{next(rounds)}"
         store.set(f"{prefix}/{rank}", own)
         return [store.get(f"{prefix}/{other}") for other in range(size)]
 
@@ -213,9 +215,9 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Proc
 
 def register() -> None:
     """Make the backend known to PyTorch. Importing either PyTorch or this module calls it."""
-    if NAME in dist.Backend.backend_list:
+    if _NAME in dist.Backend.backend_list:
         return
-    dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(_NAME, _create, devices=["cpu", "cuda"])
     if "STREAMWIRE_JOB_DIR" not in os.environ:
         return
 

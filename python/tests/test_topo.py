@@ -85,9 +85,10 @@ def test_a_plan_follows_a_predicate(server):
     )
     mine, search = plan.graphs
     assert asked == ["gpu0", "gpu1", "gpu2"] and mine.stages[0].devices == ("gpu2",)
-    assert mine.flows == (topo.Flow("@host", "work", 10**9, 1, False),)
+    assert mine.flows == (topo.Flow(source="@host", target="work", nbytes=10**9, item=1, per_chunk=False),)
     load = mine.lanes[0].transfers[0]
-    assert (load.route[0], load.source, load.target) == ("numa0", None, topo.Buffer("gpu2.mem", 10**9, 1, 0))
+    assert (load.route[0], load.source) == ("numa0", None)
+    assert load.target == topo.Buffer(memory="gpu2.mem", nbytes=10**9, slots=1, block=0)
     assert [chunk for lane in search.lanes for chunk in lane.chunks] == list(range(search.chunks))
     assert plan.time >= search.time > 0 and plan.why[0] in str(plan) and "mine/work" in plan.format("svg")
 

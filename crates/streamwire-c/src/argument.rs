@@ -63,11 +63,39 @@ pub(crate) unsafe fn write_array<T: Copy>(first: *mut T, values: &[T], name: &st
         .map(|first| unsafe { first.copy_from(values.as_ptr(), values.len()) })
 }
 
-/// Frees a handle, which may be null, and sets it to null, unless `prepare` fails.
+/// Writes as many values as there is room for, and says how many there are.
+///
+/// # Safety
+/// `out` is null, or valid for writing `capacity` values.
+pub(crate) unsafe fn fill<T>(
+    values: Vec<T>,
+    (out, capacity, name): (*mut T, usize, &str),
+    count: Option<&mut MaybeUninit<usize>>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for that many.
+    let room = unsafe { array_mut(out.cast::<MaybeUninit<T>>(), capacity, name) }?;
+    required(count, "count")?.write(values.len());
+    room.iter_mut().zip(values).for_each(|(out, value)| _ = out.write(value));
+    Ok(())
+}
+
+/// Frees a handle, which may be null, and sets it to null.
 ///
 /// # Safety
 /// The C contract, for a handle that came from a `Box`.
-pub(crate) unsafe fn free<T>(slot: &mut *mut T, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
+pub(crate) unsafe fn free<T>(slot: &mut *mut T) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { free_after(slot, |_| Ok(())) }
+}
+
+/// Like [`free`], unless `prepare` fails.
+///
+/// # Safety
+/// As for [`free`].
+pub(crate) unsafe fn free_after<T>(
+    slot: &mut *mut T,
+    prepare: impl FnOnce(&mut T) -> Result<()>,
+) -> Result<()> {
     // SAFETY: the caller vouches for the handle.
     let Some(handle) = (unsafe { slot.as_mut() }) else { return Ok(()) };
     prepare(handle)?;

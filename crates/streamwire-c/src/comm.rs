@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
 use streamwire::{Comm, OnStream};
 
@@ -32,6 +33,16 @@ impl sw_comm_t {
     /// A handle to another communicator of the same rank, or to the same with another timeout.
     pub(crate) fn beside(&self, comm: Comm) -> Self {
         Self { comm, lent: false, ..*self }
+    }
+
+    /// The handle that a request, region, attachment or plan keeps for its calls on streams.
+    pub(crate) fn twin(&self) -> Self {
+        self.beside(self.comm.clone())
+    }
+
+    /// Gives its later calls `seconds`, and returns that for its owner's own calls.
+    pub(crate) fn set_timeout(&mut self, seconds: f64) -> Result<Option<Duration>> {
+        argument::timeout(seconds).inspect(|&timeout| self.comm = self.comm.with_timeout(timeout))
     }
 
     /// Makes a call in the form that `stream` asks for.

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use streamwire::ErrorKind;
 use streamwire::cudarc::driver::DriverError;
 
-use crate::argument::SW_NULL;
+use crate::argument::{SW_NULL, peer_number};
 use crate::text;
 
 /// SW_OK or an error code. Later releases may add codes.
@@ -144,7 +144,7 @@ pub extern "C" fn sw_last_error_message() -> *const c_char {
 /// The peer that this thread's last error concerns, or SW_NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sw_last_error_peer() -> c_int {
-    last(|error| error.peer).map_or(SW_NULL, |peer| peer as c_int)
+    peer_number(last(|error| error.peer))
 }
 
 /// The tag that this thread's last error concerns, or SW_NULL.

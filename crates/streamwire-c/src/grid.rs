@@ -89,5 +89,5 @@ pub(crate) fn widened(steps: &[c_int]) -> Vec<isize> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_grid_free(grid: Option<&mut *mut sw_grid_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `sw_grid`.
-    entry("grid_free", || unsafe { free(required(grid, "grid")?, |_| Ok(())) })
+    entry("grid_free", || unsafe { free(required(grid, "grid")?) })
 }

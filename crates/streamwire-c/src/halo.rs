@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use streamwire::{Halo, Neighbour, Persistent};
 
-use crate::argument::{self, SW_NULL, array, free, peer_number, required, write_array};
+use crate::argument::{SW_NULL, array, free_after, peer_number, required, write_array};
 use crate::comm::sw_comm_t;
 use crate::error::{Error, Result, entry, sw_result_t};
 use crate::grid::widened;
@@ -30,7 +30,7 @@ pub struct sw_halo_t {
 impl sw_halo_t {
     /// A handle for the program to own.
     pub(crate) fn give(handle: &sw_comm_t, halo: Halo, axes: usize) -> *mut Self {
-        Box::into_raw(Box::new(Self { halo, axes, handle: handle.beside(handle.comm.clone()) }))
+        Box::into_raw(Box::new(Self { halo, axes, handle: handle.twin() }))
     }
 
     fn one(&self, index: c_int) -> Result<&Neighbour> {
@@ -191,9 +191,8 @@ pub unsafe extern "C" fn sw_halo_towards(
 #[unsafe(no_mangle)]
 pub extern "C" fn sw_halo_set_timeout(halo: Option<&mut sw_halo_t>, seconds: f64) -> sw_result_t {
     entry("halo_set_timeout", || {
-        let (plan, timeout) = (required(halo, "halo")?, argument::timeout(seconds)?);
-        plan.halo.set_timeout(timeout);
-        plan.handle.comm = plan.handle.comm.with_timeout(timeout);
+        let plan = required(halo, "halo")?;
+        plan.halo.set_timeout(plan.handle.set_timeout(seconds)?);
         Ok(())
     })
 }
@@ -203,5 +202,5 @@ pub extern "C" fn sw_halo_set_timeout(halo: Option<&mut sw_halo_t>, seconds: f64
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_halo_free(halo: Option<&mut *mut sw_halo_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `give`.
-    entry("halo_free", || unsafe { free(required(halo, "halo")?, |plan| Ok(plan.halo.free()?)) })
+    entry("halo_free", || unsafe { free_after(required(halo, "halo")?, |plan| Ok(plan.halo.free()?)) })
 }

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use streamwire::Layout;
 use streamwire_proto::shape::{Flaw, MAX_BLOCKS};
 
-use crate::argument::{array, cleared, free, required};
+use crate::argument::{array, cleared, free_after, required};
 use crate::error::{Error, Result, entry, sw_result_t};
 
 /// Which bytes a transfer moves, and in what order, counted from its pointer or its offset in a region. It belongs to
@@ -199,5 +199,5 @@ pub unsafe extern "C" fn sw_layout_free(layout: Option<&mut *mut sw_layout_t>) -
         Ok(())
     };
     // SAFETY: the C contract. The handle came from `give`.
-    entry("layout_free", || unsafe { free(required(layout, "layout")?, forget) })
+    entry("layout_free", || unsafe { free_after(required(layout, "layout")?, forget) })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use streamwire::Listener;
 
-use crate::argument::{self, array, cleared, required};
+use crate::argument::{self, array, cleared, free, required};
 use crate::comm::sw_comm_t;
 use crate::error::{Result, entry, sw_result_t};
 use crate::init::configure;
@@ -84,14 +84,11 @@ pub extern "C" fn sw_listener_close(listener: Option<&sw_listener_t>) -> sw_resu
     entry("listener_close", || required(listener, "listener").map(|handle| handle.listener.close()))
 }
 
-/// Closes a listener that no thread is using, and gives up its handle, which may be NULL.
+/// Closes a listener that no thread is using, which may be NULL, and sets it to NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sw_listener_free(listener: *mut sw_listener_t) -> sw_result_t {
-    entry("listener_free", || {
-        // SAFETY: the C contract. The handle came from `sw_listen`.
-        drop((!listener.is_null()).then(|| unsafe { Box::from_raw(listener) }));
-        Ok(())
-    })
+pub unsafe extern "C" fn sw_listener_free(listener: Option<&mut *mut sw_listener_t>) -> sw_result_t {
+    // SAFETY: the C contract. The handle came from `sw_listen`.
+    entry("listener_free", || unsafe { free(required(listener, "listener")?) })
 }
 
 /// Makes a communicator in which this end is rank 1, and rank 0 is the program that listens at `address`. It waits for

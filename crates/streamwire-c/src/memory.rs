@@ -22,40 +22,33 @@ pub const SW_DEVICE: sw_memory_t = 1;
 /// By their addresses.
 static ALLOCATIONS: RwLock<BTreeMap<usize, Buffer<u8>>> = RwLock::new(BTreeMap::new());
 
-/// How far an address is into memory of `sw_alloc`, if it is in any.
-pub(crate) fn offset_of(address: usize) -> Option<usize> {
+/// Gives `read` the memory of `sw_alloc` that an address is in, if there is any, and how far into it that is.
+fn around<T>(address: usize, read: impl FnOnce(&Buffer<u8>, usize) -> T) -> Option<T> {
     let all = ALLOCATIONS.read();
     let (base, whole) = all.range(..=address).next_back()?;
-    Some(address - base).filter(|&offset| offset < whole.len())
+    (address - base < whole.len()).then(|| read(whole, address - base))
 }
 
-/// The buffer of these bytes, if they begin in memory of `sw_alloc`.
+/// How far an address is into memory of `sw_alloc`, if it is in any.
+pub(crate) fn offset_of(address: usize) -> Option<usize> {
+    around(address, |_, offset| offset)
+}
+
+/// The buffer of these bytes, if they begin in memory of `sw_alloc`. It keeps all of that alive.
 ///
 /// # Safety
 /// The C contract.
 pub(crate) unsafe fn find(address: usize, nbytes: usize) -> Result<Option<Buffer<u8>>> {
-    let all = ALLOCATIONS.read();
-    let Some((&base, whole)) =
-        all.range(..=address).next_back().filter(|&(base, whole)| address - base < whole.len())
-    else {
-        return Ok(None);
-    };
-    if nbytes > whole.len() - (address - base) {
-        return Err(Error::invalid(format_args!(
-            "{nbytes} bytes at {address:#x} run past the end of their allocation"
-        )));
-    }
-    // SAFETY: the caller vouches for the bytes.
-    unsafe { part_of(whole, address - base, nbytes) }.map(Some)
-}
-
-/// What one transfer uses of an allocation. It keeps all of that alive.
-///
-/// # Safety
-/// The C contract.
-unsafe fn part_of(whole: &Buffer<u8>, offset: usize, nbytes: usize) -> Result<Buffer<u8>> {
-    // SAFETY: the zeroing is over, and the program orders every other use.
-    Ok(unsafe { whole.alias() }.slice(offset..offset + nbytes)?)
+    let part = around(address, |whole, offset| {
+        if nbytes > whole.len() - offset {
+            return Err(Error::invalid(format_args!(
+                "{nbytes} bytes at {address:#x} run past the end of their allocation"
+            )));
+        }
+        // SAFETY: the zeroing is over, and the program orders every other use.
+        Ok(unsafe { whole.alias() }.slice(offset..offset + nbytes)?)
+    });
+    part.transpose()
 }
 
 /// Allocates zeros that the peers of `comm` can always map, so that no limit or kernel setting makes them go through

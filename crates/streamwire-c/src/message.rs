@@ -134,9 +134,6 @@ pub unsafe extern "C" fn sw_barrier(comm: Option<&sw_comm_t>, stream: sw_stream_
     entry("barrier", || {
         let handle = required(comm, "comm")?;
         // SAFETY: the C contract.
-        Ok(match unsafe { stream.order(comm) }?.stream() {
-            None => handle.comm.barrier(),
-            Some(stream) => handle.comm.on(stream).barrier(),
-        }?)
+        unsafe { handle.call(stream, || handle.comm.barrier(), |on| on.barrier()) }
     })
 }

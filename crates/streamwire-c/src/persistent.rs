@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use streamwire::{Buffer, Comm, Persistent};
 
-use crate::argument::{self, cleared, free, required};
+use crate::argument::{self, cleared, free_after, required};
 use crate::comm::sw_comm_t;
 use crate::error::{Result, entry, sw_result_t};
 use crate::place::Held;
@@ -33,7 +33,7 @@ unsafe fn init(
     // SAFETY: the caller vouches for the bytes. The wrapper stays with the request, whatever streams that is used on.
     let held = unsafe { Held::new(handle, data, nbytes, sw_stream_t::THREAD) }?;
     let request = make(&handle.comm, &held.buffer)?;
-    *out = Box::into_raw(Box::new(sw_persistent_t { request, handle: handle.beside(handle.comm.clone()) }));
+    *out = Box::into_raw(Box::new(sw_persistent_t { request, handle: handle.twin() }));
     Ok(())
 }
 
@@ -155,9 +155,8 @@ pub extern "C" fn sw_persistent_set_timeout(
     seconds: f64,
 ) -> sw_result_t {
     entry("persistent_set_timeout", || {
-        let (one, timeout) = (required(request, "request")?, argument::timeout(seconds)?);
-        one.request.set_timeout(timeout);
-        one.handle.comm = one.handle.comm.with_timeout(timeout);
+        let one = required(request, "request")?;
+        one.request.set_timeout(one.handle.set_timeout(seconds)?);
         Ok(())
     })
 }
@@ -167,5 +166,7 @@ pub extern "C" fn sw_persistent_set_timeout(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_persistent_free(request: Option<&mut *mut sw_persistent_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `init`.
-    entry("persistent_free", || unsafe { free(required(request, "request")?, |one| Ok(one.request.free()?)) })
+    entry("persistent_free", || unsafe {
+        free_after(required(request, "request")?, |one| Ok(one.request.free()?))
+    })
 }

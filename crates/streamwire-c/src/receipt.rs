@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use streamwire::{List, Receipt, Status};
 
-use crate::argument::required;
+use crate::argument::{free, required};
 use crate::error::{Result, entry, sw_result_t};
 use crate::status::{self, sw_status_t};
 
@@ -54,12 +54,6 @@ pub extern "C" fn sw_receipt_status(
 /// Frees a receipt at any time, and sets it to NULL. The transfer goes on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_receipt_free(receipt: Option<&mut *mut sw_receipt_t>) -> sw_result_t {
-    entry("receipt_free", || {
-        let handle = std::mem::take(required(receipt, "receipt")?);
-        if !handle.is_null() {
-            // SAFETY: the C contract. The handle came from `give`.
-            drop(unsafe { Box::from_raw(handle) });
-        }
-        Ok(())
-    })
+    // SAFETY: the C contract. The handle came from `give`.
+    entry("receipt_free", || unsafe { free(required(receipt, "receipt")?) })
 }

@@ -78,7 +78,7 @@ pub unsafe extern "C" fn sw_register(
             let by_thread = || handle.comm.register(buffer, permission, signals);
             handle.call(stream, by_thread, |on| on.register(buffer, permission, signals))
         }?;
-        *out = Box::into_raw(Box::new(sw_region_t { region, handle: handle.beside(handle.comm.clone()) }));
+        *out = Box::into_raw(Box::new(sw_region_t { region, handle: handle.twin() }));
         Ok(())
     })
 }
@@ -181,9 +181,8 @@ pub extern "C" fn sw_region_device_handle(
 #[unsafe(no_mangle)]
 pub extern "C" fn sw_region_set_timeout(region: Option<&mut sw_region_t>, seconds: f64) -> sw_result_t {
     entry("region_set_timeout", || {
-        let (one, timeout) = (required(region, "region")?, argument::timeout(seconds)?);
-        one.region = one.region.with_timeout(timeout);
-        one.handle.comm = one.handle.comm.with_timeout(timeout);
+        let one = required(region, "region")?;
+        one.region = one.region.with_timeout(one.handle.set_timeout(seconds)?);
         Ok(())
     })
 }
@@ -203,5 +202,5 @@ pub extern "C" fn sw_region_close(region: Option<&sw_region_t>) -> sw_result_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_region_free(region: Option<&mut *mut sw_region_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `sw_register`.
-    entry("region_free", || unsafe { free(required(region, "region")?, |_| Ok(())) })
+    entry("region_free", || unsafe { free(required(region, "region")?) })
 }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use streamwire::{At, Memory, OnStream, Permission, Remote, RemoteHandle};
 
-use crate::argument::{self, cleared, free, required, write_sized};
+use crate::argument::{cleared, free, required, write_sized};
 use crate::comm::sw_comm_t;
 use crate::error::{Error, Result, entry, sw_result_t};
 use crate::layout::{Anchored, sw_layout_t};
@@ -89,7 +89,7 @@ pub extern "C" fn sw_attach(
     entry("attach", || {
         let (out, handle) = (cleared(remote, "remote")?, required(comm, "comm")?);
         let remote = handle.comm.attach(&required(key, "key")?.bytes)?;
-        *out = Box::into_raw(Box::new(sw_remote_t { remote, handle: handle.beside(handle.comm.clone()) }));
+        *out = Box::into_raw(Box::new(sw_remote_t { remote, handle: handle.twin() }));
         Ok(())
     })
 }
@@ -232,9 +232,8 @@ pub extern "C" fn sw_remote_device_handle(
 #[unsafe(no_mangle)]
 pub extern "C" fn sw_remote_set_timeout(remote: Option<&mut sw_remote_t>, seconds: f64) -> sw_result_t {
     entry("remote_set_timeout", || {
-        let (one, timeout) = (required(remote, "remote")?, argument::timeout(seconds)?);
-        one.remote = one.remote.with_timeout(timeout);
-        one.handle.comm = one.handle.comm.with_timeout(timeout);
+        let one = required(remote, "remote")?;
+        one.remote = one.remote.with_timeout(one.handle.set_timeout(seconds)?);
         Ok(())
     })
 }
@@ -244,5 +243,5 @@ pub extern "C" fn sw_remote_set_timeout(remote: Option<&mut sw_remote_t>, second
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sw_detach(remote: Option<&mut *mut sw_remote_t>) -> sw_result_t {
     // SAFETY: the C contract. The handle came from `sw_attach`.
-    entry("detach", || unsafe { free(required(remote, "remote")?, |_| Ok(())) })
+    entry("detach", || unsafe { free(required(remote, "remote")?) })
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
 
-use crate::argument::{array_mut, required};
+use crate::argument::{fill, required};
 use crate::comm::sw_comm_t;
 use crate::error::{entry, sw_result_t};
 use crate::path::sw_path_t;
@@ -25,6 +25,8 @@ pub struct sw_counter_t {
     pub received: u64,
     /// Their bytes.
     pub received_bytes: u64,
+    /// Zeros, kept for later releases.
+    pub reserved: [u64; 5],
 }
 
 thread_local! {
@@ -58,20 +60,16 @@ pub unsafe extern "C" fn sw_counters(
     count: Option<&mut MaybeUninit<usize>>,
 ) -> sw_result_t {
     entry("counters", || {
-        let (count, all) = (required(count, "count")?.write(0), required(comm, "comm")?.comm.counters());
+        let all = required(comm, "comm")?.comm.counters().into_iter().map(|one| sw_counter_t {
+            peer: one.peer as c_int,
+            path: one.path.into(),
+            sent: one.sent,
+            sent_bytes: one.sent_bytes,
+            received: one.received,
+            received_bytes: one.received_bytes,
+            reserved: [0; 5],
+        });
         // SAFETY: the C contract.
-        let room = unsafe { array_mut(counters.cast::<MaybeUninit<sw_counter_t>>(), capacity, "counters") }?;
-        *count = all.len();
-        for (out, one) in room.iter_mut().zip(all) {
-            out.write(sw_counter_t {
-                peer: one.peer as c_int,
-                path: one.path.into(),
-                sent: one.sent,
-                sent_bytes: one.sent_bytes,
-                received: one.received,
-                received_bytes: one.received_bytes,
-            });
-        }
-        Ok(())
+        unsafe { fill(all.collect(), (counters, capacity, "counters"), count) }
     })
 }

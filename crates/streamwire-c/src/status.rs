@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use streamwire::{Path, Status};
 
-use crate::argument::SW_NULL;
+use crate::argument::{SW_NULL, peer_number};
 use crate::path::sw_path_t;
 
 /// What is known of a message once it is matched. A pointer to one may be NULL wherever it is an output.
@@ -33,7 +33,7 @@ impl sw_status_t {
 impl From<Status> for sw_status_t {
     fn from(status: Status) -> Self {
         Self {
-            source: status.source.map_or(SW_NULL, |rank| rank as c_int),
+            source: peer_number(status.source),
             tag: status.tag.into(),
             nbytes: status.nbytes,
             path: status.path.into(),

@@ -1,4 +1,4 @@
-//! The `streamwire` command, for its own binary and for the Python package.
+//! The `streamwire` command, for its own binary and for the Python package. It has no interface for other crates.
 
 mod bench;
 mod info;
@@ -59,6 +59,7 @@ fn invocation() -> &'static Invocation {
 
 /// Runs the command as all that the process does, and returns its exit status. `program` is a command line that starts
 /// it again, and the process must have one thread.
+#[doc(hidden)]
 pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let Invocation { arguments, .. } = INVOCATION.get_or_init(|| Invocation { program, arguments });
     let outcome = match Cli::parse_from([&"streamwire".into()].into_iter().chain(arguments)).command {
@@ -70,11 +71,15 @@ pub fn main(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Place(place) => place.execute().map(|()| 0),
         Command::Trace(trace) => trace.execute().map(|()| 0),
     };
-    outcome.unwrap_or_else(|error| complain(&error))
+    outcome.unwrap_or_else(|error| complain(error, 1))
 }
 
-/// Returns the exit status for an error.
-fn complain(error: &dyn Display) -> u8 {
-    let _ = writeln!(io::stderr(), "streamwire: {error}");
-    1
+fn warn(warning: impl Display) {
+    let _ = writeln!(io::stderr(), "streamwire: {warning}");
+}
+
+/// Tells of an error, and returns the exit status for it.
+fn complain(error: impl Display, status: u8) -> u8 {
+    warn(error);
+    status
 }

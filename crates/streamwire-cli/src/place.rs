@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::PossibleValuesParser;
 use streamwire::topo::place::{ComputeGraph, Plan};
 
 use crate::topo::Machine;
@@ -16,7 +17,7 @@ pub struct Place {
     #[command(flatten)]
     machine: Machine,
     /// What to print
-    #[arg(long, default_value = "text", value_parser = Plan::FORMATS)]
+    #[arg(long, default_value = "text", value_parser = PossibleValuesParser::new(Plan::FORMATS))]
     format: String,
 }
 

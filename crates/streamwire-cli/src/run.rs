@@ -1,16 +1,15 @@
 //! `streamwire run`.
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use clap::Args;
 use streamwire::launch::{Job, MAX_RANKS};
 use streamwire::topo::{Kind, Topology};
 
-use crate::Result;
 use crate::output::{self, Table};
+use crate::{Result, complain, warn};
 
 #[derive(Args)]
 pub struct Run {
@@ -71,7 +70,7 @@ impl Run {
         if !self.no_bind {
             match Topology::live().and_then(|machine| job.clone().bind(&machine)) {
                 Ok(bound) => job = bound,
-                Err(error) => _ = complain(format_args!("the ranks are not bound: {error}"), 0),
+                Err(error) => warn(format_args!("the ranks are not bound: {error}")),
             }
         }
         match job.run() {
@@ -108,9 +107,4 @@ impl Run {
             machine.notes().iter().map(|note| note.replace(char::is_control, " ") + "\n").collect();
         output::write(&format!("{table}{notes}"))
     }
-}
-
-fn complain(error: impl Display, status: u8) -> u8 {
-    let _ = writeln!(io::stderr(), "streamwire: {error}");
-    status
 }

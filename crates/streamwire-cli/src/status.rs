@@ -44,7 +44,7 @@ impl Status {
                 Ok(report) if self.json => output::write(&(report.to_json() + "\n"))?,
                 Ok(report) if self.counters => output::write(&format!("{report:#}"))?,
                 Ok(report) => output::write(&report.to_string())?,
-                Err(error) => code = crate::complain(&error),
+                Err(error) => code = crate::complain(error, 1),
             }
         }
         Ok(code)

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use clap::Args;
+use clap::builder::PossibleValuesParser;
 use streamwire::topo::Topology;
 
 use crate::{Result, output};
@@ -24,7 +25,7 @@ pub struct Topo {
     #[command(flatten)]
     machine: Machine,
     /// What to print
-    #[arg(long, default_value = "text", value_parser = Topology::FORMATS)]
+    #[arg(long, default_value = "text", value_parser = PossibleValuesParser::new(Topology::FORMATS))]
     format: String,
 }
 

@@ -1,6 +1,5 @@
 //! `streamwire trace`.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -19,9 +18,7 @@ pub struct Trace {
 impl Trace {
     pub fn execute(self) -> Result<()> {
         let summary = streamwire::trace::merge(&self.folder, &self.output)?;
-        for warning in &summary.warnings {
-            let _ = writeln!(io::stderr(), "streamwire: {warning}");
-        }
+        summary.warnings.iter().for_each(crate::warn);
         output::write(&format!(
             "ranks: {}, transfers: {}, unfinished: {}\n",
             summary.ranks, summary.transfers, summary.unfinished

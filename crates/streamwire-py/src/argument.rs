@@ -1,4 +1,4 @@
-//! Peers, tags and timeouts.
+//! Numbers, peers, tags and timeouts.
 
 use std::time::Duration;
 
@@ -9,6 +9,25 @@ use streamwire::{Source, TagFilter};
 
 use crate::error::invalid;
 use crate::package;
+
+pub type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// An argument of a collective. If it is wrong, the call is still entered, to tell the other ranks.
+pub struct Unchecked<T>(pub PyResult<T>);
+
+impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for Unchecked<T> {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(Self(value.extract().map_err(Into::into)))
+    }
+}
+
+impl<T> Unchecked<T> {
+    pub fn optional(value: Option<Self>) -> PyResult<Option<T>> {
+        value.map(|value| value.0).transpose()
+    }
+}
 
 /// An integer that is refused with a `ValueError` when it is out of range.
 pub fn natural<T: TryFrom<i64>>(value: &Bound<'_, PyAny>, what: &str, expected: &str) -> PyResult<T> {

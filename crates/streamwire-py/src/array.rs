@@ -13,8 +13,8 @@ use crate::error::{Result, invalid};
 use crate::keep::{Keep, Reference, View};
 use crate::layout::Selection;
 use crate::memory::Allocation;
-use crate::package;
 use crate::strides::Strides;
+use crate::{numpy, package};
 
 /// The bits of `streamwire._arrays.Facts`, which explains them.
 const DEVICE: u32 = 1;
@@ -55,7 +55,15 @@ type Form = (Vec<isize>, Vec<isize>, isize);
 
 impl Array {
     /// `stream` is the handle of the CUDA stream that the call names.
+    #[inline]
     pub fn of(object: &Bound<'_, PyAny>, writes: bool, stream: Option<usize>) -> PyResult<Self> {
+        let Some((address, nbytes)) = numpy::plain(object)? else { return Self::ask(object, writes, stream) };
+        let holder = Holder::Python(Keep::new(Reference::Object(object.clone().unbind()), nbytes));
+        Ok(Self { address, nbytes, spread: Spread::Contiguous, producer: None, flags: 0, holder })
+    }
+
+    /// Goes through the buffer protocol, or the reader of its library.
+    fn ask(object: &Bound<'_, PyAny>, writes: bool, stream: Option<usize>) -> PyResult<Self> {
         let py = object.py();
         let reader = package::readers(py)?.cast::<PyDict>()?.get_item(object.get_type())?;
         let array = match &reader {
@@ -191,6 +199,14 @@ impl Array {
             && self.layout().is_none()
             && self.nbytes > 0;
         plain.then(|| std::ptr::slice_from_raw_parts_mut(self.address as *mut u8, self.nbytes))
+    }
+
+    /// Lets go of it at once, as dropping it cannot.
+    #[inline]
+    pub fn release(self, py: Python<'_>) {
+        if let Holder::Python(keep) = self.holder {
+            keep.release(py);
+        }
     }
 
     /// Its bytes, in order, as a buffer that keeps it alive.

@@ -176,7 +176,7 @@ pub fn wait_any(items: &Bound<'_, PyAny>, timeout: Option<Timeout>) -> PyResult<
     for (index, item) in items.iter().enumerate() {
         let is_open = match item {
             Waitable::Request(request) => !request.get().reported.load(Ordering::Relaxed),
-            Waitable::Persistent(request) => request.get().active(py)?,
+            Waitable::Persistent(request) => request.get().is_active(py)?,
             Waitable::Channel(_) => true,
         };
         open.extend(is_open.then_some((index, item)));

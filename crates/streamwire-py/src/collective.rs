@@ -56,10 +56,8 @@ fn reducer(dtype: &str, op: Op) -> PyResult<Reduce> {
 
 impl Options<'_> {
     /// Checks a collective's arguments. If they are wrong, it fails at the other ranks too, which would wait for ever.
-    pub fn checked<T>(&self, py: Python<'_>, check: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        check().or_else(|error| {
-            call(py, || self.declining(Err(error.into()))).map(|never: Never| match never {})
-        })
+    pub fn checked<T: Send>(&self, py: Python<'_>, check: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        check().or_else(|error| call(py, || self.declining(Err(error.into()))))
     }
 
     fn declining<T>(&self, outcome: Result<T>) -> Result<T> {
@@ -72,13 +70,13 @@ impl Options<'_> {
         Ok((Packed::new(self, operand, &order)?, order))
     }
 
-    pub fn allreduce(&self, data: &Bound<'_, PyAny>, op: &str) -> PyResult<()> {
+    pub fn allreduce(&self, data: &Bound<'_, PyAny>, op: PyResult<String>) -> PyResult<()> {
         let (array, reduce, op) = self.checked(data.py(), || {
-            let op = match op {
+            let op = match &*op? {
                 "sum" => Op::Sum,
                 "min" => Op::Min,
                 "max" => Op::Max,
-                _ => return Err(invalid(format_args!("op is 'sum', 'min' or 'max', not {op:?}"))),
+                op => return Err(invalid(format_args!("op is 'sum', 'min' or 'max', not {op:?}"))),
             };
             Ok((self.array(data, true)?, reducer(dtype(data)?.as_deref().unwrap_or("uint8"), op)?, op))
         })?;
@@ -137,5 +135,3 @@ impl Options<'_> {
         })
     }
 }
-
-enum Never {}

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use streamwire::StreamExt;
 
-use crate::argument::{self, Filter, Natural, Tag, Timeout, natural};
+use crate::argument::{self, Filter, Natural, Object, Tag, Timeout, Unchecked, natural};
 use crate::channel::Channel;
 use crate::error::{Error, invalid};
 use crate::grid::{self, Grid};
@@ -24,8 +24,6 @@ use crate::report::{Counter, Report};
 use crate::request::Request;
 use crate::status::{Paths, Status};
 use crate::stream::{CpuStream, Named, Order, Task};
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// By peer and id.
 type Channels = HashMap<(Option<usize>, u32), Py<Channel>>;
@@ -55,6 +53,21 @@ impl Comm {
 
     fn with(&self, stream: Option<Named>, timeout: Option<Timeout>) -> PyResult<Options<'_>> {
         Ok(Options { rank: self.rank.get()?, stream, timeout })
+    }
+
+    fn collective(
+        &self,
+        py: Python<'_>,
+        stream: Option<Unchecked<Named>>,
+        timeout: Option<Unchecked<Timeout>>,
+    ) -> PyResult<Options<'_>> {
+        let read = || self.with(Unchecked::optional(stream)?, Unchecked::optional(timeout)?);
+        self.with(None, None)?.checked(py, read)
+    }
+
+    /// Wraps what `dup` or `split` has made, which must not keep that call's timeout.
+    fn derived(rank: &Rank, comm: &streamwire::Comm) -> Self {
+        Self::new(comm.with_timeout(rank.comm.config().timeout), &rank.job, true)
     }
 
     fn leave(
@@ -105,14 +118,12 @@ impl Comm {
     /// The settings in force, spelled as their variables are.
     #[getter]
     fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        pyo3::types::IntoPyDict::into_py_dict(
-            self.rank.peek().comm.config().settings().collect::<Vec<_>>(),
-            py,
-        )
+        self.rank.peek().comm.config().settings().into_py_dict(py)
     }
 
     /// Send an array's bytes, in row-major order. What follows in the thread or stream may overwrite it.
     #[pyo3(signature = (array, peer, tag = Tag(0), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, peer, tag=0, *, stream=None, timeout=None)")]
     fn send(
         &self,
         array: Object,
@@ -128,6 +139,7 @@ impl Comm {
     ///
     /// ``peer`` and ``tag`` may be ``ANY``.
     #[pyo3(signature = (out, peer, tag = Filter::zero(), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, out, peer, tag=0, *, stream=None, timeout=None)")]
     fn recv(
         &self,
         out: Object,
@@ -141,6 +153,7 @@ impl Comm {
 
     /// Start a send. Leave the array unchanged until the request's wait.
     #[pyo3(signature = (array, peer, tag = Tag(0), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, peer, tag=0, *, stream=None, timeout=None)")]
     fn isend(
         &self,
         array: Object,
@@ -154,6 +167,7 @@ impl Comm {
 
     /// Start a receive. Leave the array alone until the request's wait.
     #[pyo3(signature = (out, peer, tag = Filter::zero(), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, out, peer, tag=0, *, stream=None, timeout=None)")]
     fn irecv(
         &self,
         out: Object,
@@ -194,6 +208,7 @@ impl Comm {
 
     /// Wait for a message that ``recv`` with these arguments would take, and describe it.
     #[pyo3(signature = (peer, tag = Filter::zero(), *, timeout = None))]
+    #[pyo3(text_signature = "($self, peer, tag=0, *, timeout=None)")]
     fn probe(&self, peer: Object, tag: Filter, timeout: Option<Timeout>) -> PyResult<Status> {
         let (rank, source) = (self.rank.get()?, argument::source(peer)?);
         call(peer.py(), || Ok(rank.begin(timeout).probe(source, tag.0)?.into()))
@@ -201,6 +216,7 @@ impl Comm {
 
     /// Like ``probe``, but return None if there is no such message yet.
     #[pyo3(signature = (peer, tag = Filter::zero()))]
+    #[pyo3(text_signature = "($self, peer, tag=0)")]
     fn try_probe(&self, peer: Object, tag: Filter) -> PyResult<Option<Status>> {
         let (rank, source) = (self.rank.get()?, argument::source(peer)?);
         call(peer.py(), || Ok(rank.comm.try_probe(source, tag.0)?.map(Status::from)))
@@ -208,6 +224,7 @@ impl Comm {
 
     /// This rank's end of the channel that it and ``peer`` both call ``id``. The same arguments give the same object.
     #[pyo3(signature = (peer, id = None))]
+    #[pyo3(text_signature = "($self, peer, id=0)")]
     fn channel(&self, peer: Object, id: Option<Object>) -> PyResult<Py<Channel>> {
         let (py, rank) = (peer.py(), self.rank.get()?);
         let id = id.map_or(Ok(0), |id| natural(id, "id", "an integer from 0 to 2**32 - 1"))?;
@@ -218,6 +235,7 @@ impl Comm {
 
     /// Set up a send of the whole array at each ``start``, in equal ``partitions`` if those are given.
     #[pyo3(signature = (array, peer, tag = Tag(0), partitions = None))]
+    #[pyo3(text_signature = "($self, array, peer, tag=0, partitions=None)")]
     fn send_init(
         &self,
         array: Object,
@@ -230,6 +248,7 @@ impl Comm {
 
     /// Set up the receive for a ``send_init``. Its number of partitions need not be the sender's.
     #[pyo3(signature = (out, peer, tag = Tag(0), partitions = None))]
+    #[pyo3(text_signature = "($self, out, peer, tag=0, partitions=None)")]
     fn recv_init(
         &self,
         out: Object,
@@ -245,6 +264,7 @@ impl Comm {
     /// ``permission`` is ``"r"`` for gets, ``"w"`` for puts, or both. No rank can attach it before the work that is
     /// queued on its library's current stream, and on ``stream``, is over.
     #[pyo3(signature = (array, signals = Natural(1), *, permission = "rw", stream = None))]
+    #[pyo3(text_signature = "($self, array, signals=1, *, permission='rw', stream=None)")]
     fn register(
         &self,
         array: Object,
@@ -265,6 +285,7 @@ impl Comm {
     ///
     /// The axes wrap round unless ``periodic`` says otherwise, for all of them or for each.
     #[pyo3(signature = (dims, periodic = None))]
+    #[pyo3(text_signature = "($self, dims, periodic=True)")]
     fn grid(&self, dims: Vec<Natural>, periodic: Option<Object>) -> PyResult<Grid> {
         let read = |wraps: Object| wraps.extract::<bool>();
         let periodic = periodic.map_or(Ok(true.into()), |periodic| grid::per_axis(periodic, read))?;
@@ -277,6 +298,7 @@ impl Comm {
     /// A field's first dimensions go with the grid's axes, and ``width`` is for all of those or for each. Edges and
     /// corners are filled only with ``corners``. Ranks make their plans in the same order, and wait for no peer.
     #[pyo3(signature = (fields, grid, width = None, *, corners = false))]
+    #[pyo3(text_signature = "($self, fields, grid, width=1, *, corners=False)")]
     fn halo(&self, fields: Object, grid: &Grid, width: Option<Object>, corners: bool) -> PyResult<Halo> {
         Halo::on_grid(self.rank.get()?, fields, grid, width, corners)
     }
@@ -290,15 +312,16 @@ impl Comm {
     }
 
     /// Replace each element by the ``"sum"``, ``"min"`` or ``"max"`` over all ranks. Every rank gets the same bits.
-    #[pyo3(signature = (array, op = "sum", *, stream = None, timeout = None))]
+    #[pyo3(signature = (array, op = Unchecked(Ok("sum".into())), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, op='sum', *, stream=None, timeout=None)")]
     fn allreduce(
         &self,
         array: Object,
-        op: &str,
-        stream: Option<Named>,
-        timeout: Option<Timeout>,
+        op: Unchecked<String>,
+        stream: Option<Unchecked<Named>>,
+        timeout: Option<Unchecked<Timeout>>,
     ) -> PyResult<()> {
-        self.with(stream, timeout)?.allreduce(array, op)
+        self.collective(array.py(), stream, timeout)?.allreduce(array, op.0)
     }
 
     /// Give every rank the array of ``root``.
@@ -307,10 +330,10 @@ impl Comm {
         &self,
         array: Object,
         root: Object,
-        stream: Option<Named>,
-        timeout: Option<Timeout>,
+        stream: Option<Unchecked<Named>>,
+        timeout: Option<Unchecked<Timeout>>,
     ) -> PyResult<()> {
-        self.with(stream, timeout)?.broadcast(array, root)
+        self.collective(array.py(), stream, timeout)?.broadcast(array, root)
     }
 
     /// Fill ``out`` with the arrays of all ranks, in rank order.
@@ -319,10 +342,10 @@ impl Comm {
         &self,
         array: Object,
         out: Object,
-        stream: Option<Named>,
-        timeout: Option<Timeout>,
+        stream: Option<Unchecked<Named>>,
+        timeout: Option<Unchecked<Timeout>>,
     ) -> PyResult<()> {
-        self.with(stream, timeout)?.allgather(array, out)
+        self.collective(array.py(), stream, timeout)?.allgather(array, out)
     }
 
     /// Hold the thread, or ``stream``, until every rank has reached its barrier.
@@ -337,30 +360,28 @@ impl Comm {
 
     /// A communicator of the same ranks, whose traffic never mixes with this one's. Every rank calls it.
     #[pyo3(signature = (*, timeout = None))]
-    fn dup(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Self> {
-        let rank = self.rank.get()?;
-        let comm = call(py, || Ok(rank.begin(timeout).dup()?))?;
-        Ok(Self::new(comm.with_timeout(rank.comm.config().timeout), &rank.job, true))
+    fn dup(&self, py: Python<'_>, timeout: Option<Unchecked<Timeout>>) -> PyResult<Self> {
+        let Options { rank, timeout, .. } = self.collective(py, None, timeout)?;
+        call(py, || Ok(rank.begin(timeout).dup()?)).map(|comm| Self::derived(rank, &comm))
     }
 
     /// A communicator of the ranks that give the same ``color``, ordered by ``key``. Every rank calls it.
     ///
     /// A rank whose color is None gets None.
-    #[pyo3(signature = (color, key = 0, *, timeout = None))]
+    #[pyo3(signature = (color, key = Unchecked(Ok(0)), *, timeout = None))]
+    #[pyo3(text_signature = "($self, color, key=0, *, timeout=None)")]
     fn split(
         &self,
         py: Python<'_>,
         color: Option<Object>,
-        key: i64,
-        timeout: Option<Timeout>,
+        key: Unchecked<i64>,
+        timeout: Option<Unchecked<Timeout>>,
     ) -> PyResult<Option<Self>> {
-        let options = self.with(None, timeout)?;
-        let color = options.checked(py, || {
-            color.map(|color| natural(color, "color", "None or an integer from 0 to 2**32 - 1")).transpose()
-        })?;
-        let (rank, color): (_, Option<u32>) = (options.rank, color);
-        let comm = call(py, || Ok(rank.begin(timeout).split(color, key)?))?;
-        Ok(comm.map(|comm| Self::new(comm.with_timeout(rank.comm.config().timeout), &rank.job, true)))
+        let options = self.collective(py, None, timeout)?;
+        let read = |color| natural::<u32>(color, "color", "None or an integer from 0 to 2**32 - 1");
+        let (color, key) = options.checked(py, || Ok((color.map(read).transpose()?, key.0?)))?;
+        let comm = call(py, || Ok(options.rank.begin(options.timeout).split(color, key)?))?;
+        Ok(comm.map(|comm| Self::derived(options.rank, &comm)))
     }
 
     /// A ``Buffer`` of zeros that peers can always map: on this rank's GPU if ``device``, or else in shared memory.

@@ -7,7 +7,7 @@ use pyo3::types::{PyList, PyTuple};
 use streamwire::{Border, Neighbour, PerAxis, Persistent, Stencil};
 
 use crate::anchor::Anchor;
-use crate::argument::{self, Tag, Timeout, natural};
+use crate::argument::{self, Object, Tag, Timeout, natural};
 use crate::array::Array;
 use crate::error::{Result, invalid};
 use crate::grid::{self, Grid};
@@ -17,8 +17,6 @@ use crate::persistent::call_in;
 use crate::process::{Owned, call};
 use crate::rank::Rank;
 use crate::stream::{Named, Order};
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// An exchange with some neighbours that is set up once and runs in rounds. See ``Comm.halo`` and ``Comm.halo_of``.
 ///
@@ -172,7 +170,7 @@ impl Halo {
 
     /// Whether ``start`` has been called for any neighbour, and its wait has not.
     #[getter]
-    fn active(&self, py: Python<'_>) -> PyResult<bool> {
+    fn is_active(&self, py: Python<'_>) -> PyResult<bool> {
         call(py, || Ok(self.core.get()?.read_recursive().is_active()))
     }
 

@@ -67,6 +67,21 @@ pub enum Reference {
     Freeing(Py<PyAny>),
 }
 
+impl Reference {
+    #[inline]
+    fn release(self, py: Python<'_>) {
+        match self {
+            Self::View(view) => view.release(py),
+            // SAFETY: the thread is attached, and the object is alive.
+            Self::Freeing(object) if unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1 => {
+                ASIDE.lock().freeing.push(object);
+                ANY_ASIDE.store(true, Ordering::Relaxed);
+            }
+            Self::Object(object) | Self::Freeing(object) => object.drop_ref(py),
+        }
+    }
+}
+
 /// May be dropped anywhere.
 pub struct Keep {
     reference: Option<Reference>,
@@ -100,6 +115,12 @@ impl Keep {
         Self { reference: Some(reference), large }
     }
 
+    /// For a thread that holds none of the library's locks.
+    #[inline]
+    pub fn release(mut self, py: Python<'_>) {
+        self.reference.take().into_iter().for_each(|reference| reference.release(py));
+    }
+
     /// Whether some large array may be waiting for its transfer's end to be noticed.
     pub fn any_large() -> bool {
         LARGE_ONES.load(Ordering::Relaxed) > 0
@@ -118,8 +139,9 @@ impl Drop for Keep {
         if self.large {
             LARGE_ONES.fetch_sub(1, Ordering::Relaxed);
         }
+        let Some(reference) = self.reference.take() else { return };
         let mut aside = ASIDE.lock();
-        aside.ready.extend(self.reference.take());
+        aside.ready.push(reference);
         ANY_ASIDE.store(true, Ordering::Relaxed);
         if !(IN_A_CALL.get() || aside.scheduled || aside.stopped) {
             // SAFETY: any thread may call it while the interpreter runs, which it does until `stop` has had the lock.
@@ -140,14 +162,7 @@ fn release(py: Python<'_>) {
             return drop(freed);
         };
         drop(aside);
-        match reference {
-            Reference::View(view) => view.release(py),
-            // SAFETY: the thread is attached, and the object is alive.
-            Reference::Freeing(object) if unsafe { ffi::Py_REFCNT(object.as_ptr()) } == 1 => {
-                ASIDE.lock().freeing.push(object)
-            }
-            Reference::Object(object) | Reference::Freeing(object) => object.drop_ref(py),
-        }
+        reference.release(py);
     }
 }
 

@@ -3,13 +3,11 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::argument::{Natural, natural};
+use crate::argument::{Natural, Object, natural};
 use crate::array::Array;
 use crate::error::{Error, invalid};
 use crate::keep::{self, View};
 use crate::package;
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// Which bytes of a region or an array a transfer moves, and in what order. It can be used any number of times.
 ///
@@ -71,6 +69,7 @@ impl Layout {
     /// Strides may be negative, in any order, and for a source zero.
     #[staticmethod]
     #[pyo3(signature = (shape, strides, offset = None, *, itemsize = None))]
+    #[pyo3(text_signature = "(shape, strides, offset=0, *, itemsize=1)")]
     fn strided(
         shape: Vec<Natural>,
         strides: Object,
@@ -91,6 +90,7 @@ impl Layout {
     /// Blocks that begin at ``starts`` and have ``lengths``, both NumPy arrays or lists. Neighbours move as one.
     #[staticmethod]
     #[pyo3(signature = (starts, lengths, *, itemsize = None))]
+    #[pyo3(text_signature = "(starts, lengths, *, itemsize=1)")]
     fn blocks(starts: Object, lengths: Object, itemsize: Option<Object>) -> PyResult<Self> {
         let item = size(itemsize)?;
         with_naturals(starts, "starts", |starts| {
@@ -113,6 +113,7 @@ impl Layout {
     /// Blocks of one ``length`` that begin at ``starts``. With a row's size as ``itemsize``, those are rows' numbers.
     #[staticmethod]
     #[pyo3(signature = (starts, length = None, *, itemsize = None))]
+    #[pyo3(text_signature = "(starts, length=1, *, itemsize=1)")]
     fn indexed(starts: Object, length: Option<Object>, itemsize: Option<Object>) -> PyResult<Self> {
         let item = size(itemsize)?;
         let len: usize = length.map_or(Ok(1), |len| natural(len, "length", "an integer from 0 up"))?;

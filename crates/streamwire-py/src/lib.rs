@@ -19,6 +19,7 @@ mod layout;
 mod listen;
 mod memory;
 mod message;
+mod numpy;
 mod operand;
 mod package;
 mod packed;
@@ -59,7 +60,7 @@ mod _native {
     #[pymodule_export]
     use crate::memory::{Allocation, Allocator, is_on_gpu};
     #[pymodule_export]
-    use crate::persistent::{Persistent, match_all, prepare_all, start_all, try_match, try_prepare};
+    use crate::persistent::{Persistent, match_all, prepare_all, start_all, try_match, try_prepare_all};
     #[pymodule_export]
     use crate::process::finalize;
     #[pymodule_export]
@@ -71,7 +72,7 @@ mod _native {
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]
-    use crate::status::{Paths, Status};
+    use crate::status::{Paths, Route, Status};
     #[pymodule_export]
     use crate::stream::{CpuStream, follow_default_stream};
     #[pymodule_export]

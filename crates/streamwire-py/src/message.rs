@@ -38,8 +38,20 @@ impl Options<'_> {
         Ok((self.operand(array, &order, lasts)?, order))
     }
 
+    /// The bytes of an array that a thread's blocking call can use as they are. That is the short way for a message.
+    #[inline(always)]
+    fn bytes(&self, array: &Array) -> Option<*mut [u8]> {
+        array.as_slice().filter(|_| self.stream.is_none())
+    }
+
     pub fn send(&self, data: &Bound<'_, PyAny>, peer: Option<usize>, tag: u32) -> PyResult<()> {
         let array = self.array(data, false)?;
+        // SAFETY: the array is kept until the call is over, and the program leaves it alone until then.
+        if let Some(bytes) = self.bytes(&array).map(|bytes| unsafe { &*bytes }) {
+            let sent = call(data.py(), || Ok(self.rank.begin(self.timeout).send(bytes, peer, tag)?));
+            array.release(data.py());
+            return sent;
+        }
         call(data.py(), || {
             let (comm, (data, order)) =
                 (self.rank.begin(self.timeout), self.alone(array, Lasts::ForTheCall)?);
@@ -53,6 +65,12 @@ impl Options<'_> {
 
     pub fn recv(&self, out: &Bound<'_, PyAny>, peer: Source, tag: TagFilter) -> PyResult<Status> {
         let array = self.array(out, true)?;
+        // SAFETY: as for a send, and the array is writable.
+        if let Some(bytes) = self.bytes(&array).map(|bytes| unsafe { &mut *bytes }) {
+            let status = call(out.py(), || Ok(self.rank.begin(self.timeout).recv(bytes, peer, tag)?));
+            array.release(out.py());
+            return status.map(Status::from);
+        }
         call(out.py(), || {
             let (comm, (out, order)) = (self.rank.begin(self.timeout), self.alone(array, Lasts::ForTheCall)?);
             let status = match order.stream() {

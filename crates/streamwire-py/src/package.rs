@@ -19,6 +19,7 @@ imports! {
     new_error = "_errors"."new";
     read = "_arrays"."read";
     readers = "_arrays"."READERS";
+    ndarray = "_arrays"."NDARRAY";
     stream_handle = "_arrays"."stream_handle";
     current_stream = "_arrays"."current_stream";
     form_of = "_arrays"."form_of";

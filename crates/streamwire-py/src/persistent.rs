@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use streamwire::OnStream;
 
 use crate::anchor::{Anchor, Producers};
-use crate::argument::{Timeout, natural};
+use crate::argument::{Object, Timeout, natural};
 use crate::array::Array;
 use crate::awaiting::{Bell, Wakeups};
 use crate::error::{Result, invalid};
@@ -20,7 +20,6 @@ use crate::rank::Rank;
 use crate::status::Status;
 use crate::stream::{Named, Order};
 
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 type Core = streamwire::Persistent;
 
 struct End {
@@ -238,7 +237,7 @@ impl Persistent {
 
     /// Whether ``start`` has been called, and its wait has not.
     #[getter]
-    pub fn active(&self, py: Python<'_>) -> PyResult<bool> {
+    pub fn is_active(&self, py: Python<'_>) -> PyResult<bool> {
         call(py, || Ok(self.end.get()?.core().is_active()))
     }
 
@@ -417,7 +416,7 @@ pub fn prepare_all(requests: Object, stream: Option<Named>, timeout: Option<Time
 
 /// Prepare the requests if none of them has to wait, and say whether it has.
 #[pyfunction]
-pub fn try_prepare(requests: Object) -> PyResult<bool> {
+pub fn try_prepare_all(requests: Object) -> PyResult<bool> {
     on_thread(requests, None, |all| streamwire::try_prepare_all(all))
 }
 

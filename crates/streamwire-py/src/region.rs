@@ -6,7 +6,7 @@ use pyo3::types::PyBytes;
 use streamwire::{KEY_LEN, Permission, Source};
 
 use crate::anchor::Anchor;
-use crate::argument::{self, Natural, Timeout, natural};
+use crate::argument::{self, Natural, Object, Timeout, natural};
 use crate::array::Array;
 use crate::error::{Result, exception, invalid};
 use crate::message::Options;
@@ -15,8 +15,6 @@ use crate::package;
 use crate::process::{Owned, call};
 use crate::rank::Rank;
 use crate::stream::Named;
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// An array that ranks with its ``key`` put into and get from, with no call by its owner. See ``Comm.register``.
 ///
@@ -133,6 +131,7 @@ impl Region {
     /// It is ordered like a transfer of the array: by the current stream, by the thread, or by ``stream``. It fails
     /// rather than waits if ``peer`` is gone or its attachment has failed. With None, that is any rank that has attached.
     #[pyo3(signature = (signal = Natural(0), take = None, peer = None, *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, signal=0, take=1, peer=None, *, stream=None, timeout=None)")]
     fn wait(
         &self,
         py: Python<'_>,
@@ -157,6 +156,7 @@ impl Region {
 
     /// Like ``wait``, for the first of some signals, or of all, which it returns. It blocks the thread for any memory.
     #[pyo3(signature = (signals = None, take = None, peer = None, *, timeout = None))]
+    #[pyo3(text_signature = "($self, signals=None, take=1, peer=None, *, timeout=None)")]
     fn wait_any(
         &self,
         py: Python<'_>,
@@ -172,6 +172,7 @@ impl Region {
 
     /// Consume ``take`` of a signal if that many have come by now, and say whether they have. It never waits.
     #[pyo3(signature = (signal = Natural(0), take = None, peer = None))]
+    #[pyo3(text_signature = "($self, signal=0, take=1, peer=None)")]
     fn test(
         &self,
         py: Python<'_>,
@@ -184,6 +185,7 @@ impl Region {
 
     /// Like ``wait_any``, but return None instead of waiting.
     #[pyo3(signature = (signals = None, take = None, peer = None))]
+    #[pyo3(text_signature = "($self, signals=None, take=1, peer=None)")]
     fn test_any(
         &self,
         py: Python<'_>,

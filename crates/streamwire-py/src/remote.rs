@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyType};
 use streamwire::{At, Memory};
 
-use crate::argument::{Natural, Timeout, natural};
+use crate::argument::{Natural, Object, Timeout, natural};
 use crate::array::Array;
 use crate::error::{Result, exception};
 use crate::layout::{Layout, Selection};
@@ -18,8 +18,6 @@ use crate::process::{Owned, call};
 use crate::rank::Rank;
 use crate::stream::{Named, Order};
 use crate::{package, region};
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// The streams that have been given puts or gets since the thread last saw all of those end.
 #[derive(Clone, Copy, Default)]
@@ -168,6 +166,7 @@ impl Remote {
     ///
     /// Then add one to ``signal``, if that is given. What follows in the thread or stream may overwrite the array.
     #[pyo3(signature = (src, offset = None, signal = None, *, layout = None, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, src, offset=0, signal=None, *, layout=None, stream=None, timeout=None)")]
     fn put(
         &self,
         src: Object,
@@ -200,6 +199,7 @@ impl Remote {
 
     /// Fill an array with the region's bytes, from ``offset`` bytes on, or from where ``layout`` says after that.
     #[pyo3(signature = (dst, offset = None, *, layout = None, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, dst, offset=0, *, layout=None, stream=None, timeout=None)")]
     fn get(
         &self,
         dst: Object,
@@ -227,6 +227,7 @@ impl Remote {
     /// Once the remote has moved a device array, it goes on that library's current stream, and before that from the
     /// thread. Either way, the thread first waits for puts and gets that went on other streams.
     #[pyo3(signature = (signal = Natural(0), *, stream = None, timeout = None))]
+    #[pyo3(text_signature = "($self, signal=0, *, stream=None, timeout=None)")]
     fn signal(
         &self,
         py: Python<'_>,

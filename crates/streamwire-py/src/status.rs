@@ -80,6 +80,22 @@ impl Status {
     }
 }
 
+/// The paths of one kind of message, spelled as ``Status.path`` is.
+#[pyclass(frozen, get_all, module = "streamwire")]
+pub struct Route {
+    /// The path if the send is called first.
+    send_first: String,
+    /// The path if the receive is.
+    receive_first: String,
+}
+
+#[pymethods]
+impl Route {
+    fn __repr__(&self) -> String {
+        format!("Route(send_first='{}', receive_first='{}')", self.send_first, self.receive_first)
+    }
+}
+
 /// How this rank reaches one peer.
 #[pyclass(frozen, module = "streamwire")]
 pub struct Paths(pub streamwire::Paths);
@@ -105,12 +121,12 @@ impl Paths {
         self.0.engine()
     }
 
-    /// The path of a message if its send is called first, and if its receive is.
+    /// How a message of ``nbytes`` would go from one kind of memory to another.
     ///
     /// The kinds of memory are ``"host"``, ``"alloc host"``, ``"device"`` and ``"device pool"``.
-    fn route(&self, source: &str, target: &str, nbytes: usize) -> PyResult<(String, String)> {
+    fn route(&self, source: &str, target: &str, nbytes: usize) -> PyResult<Route> {
         let route = self.0.route(kind(source)?, kind(target)?, nbytes);
-        Ok((route.send_first.to_string(), route.receive_first.to_string()))
+        Ok(Route { send_first: route.send_first.to_string(), receive_first: route.receive_first.to_string() })
     }
 
     fn __repr__(&self) -> String {

@@ -119,7 +119,7 @@ impl Topology {
 
     /// Adds a link and its reverse.
     pub(crate) fn connect_with(&mut self, link: Link) -> Result<()> {
-        self.add_link(link)?;
+        self.add_link(link.clone())?;
         self.add_link(Link { from: link.to, to: link.from, ..link })
     }
 

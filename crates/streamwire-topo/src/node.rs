@@ -72,9 +72,11 @@ named! {
 
 /// A number, and how far to trust it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Figure<T = f64> {
+    /// The number, in the unit of the field that holds it.
     pub value: T,
+    /// Where it comes from.
     pub source: Source,
 }
 
@@ -182,7 +184,7 @@ impl Node {
 }
 
 /// A connection in one direction.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Link {
     /// The index of the node that data leaves.

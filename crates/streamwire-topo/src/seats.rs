@@ -15,7 +15,7 @@ use crate::units::show_ranges;
 const LEAST_CORES: usize = 2;
 
 /// What one rank is given. See [`Topology::seats`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Seat {
     /// The id of its GPU.

@@ -29,3 +29,7 @@ __all__ = [
     "Topology",
     "Transfer",
 ]
+
+# Pickles name a class by its module, and the private ones may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

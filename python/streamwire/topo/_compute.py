@@ -16,8 +16,6 @@ Predicate: TypeAlias = Callable[["Topology", Node], object]
 class Impossible(ValueError):
     """No placement meets the constraints. The message names the one that failed."""
 
-    __module__ = "streamwire.topo"
-
 
 class ComputeGraph:
     """Stages, and the flows of data between them. Methods return the graph. It is experimental."""

@@ -9,7 +9,7 @@ from .. import _native
 Kind: TypeAlias = Literal["cpu", "gpu", "nic", "memory", "bridge", "switch"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Figure:
     """A number, and how far to trust it."""
 
@@ -17,7 +17,7 @@ class Figure:
     source: Literal["reported", "measured", "assumed"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Node:
     """A part of a machine. Its fields are those of the JSON format."""
 
@@ -46,7 +46,7 @@ class Node:
         return self.kind in ("cpu", "gpu", "nic") and (self.reaches is None or id_of(memory) in self.reaches)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Link:
     """A connection from one node's id to another's, in bytes a second and seconds."""
 
@@ -57,7 +57,7 @@ class Link:
     latency: Figure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Route:
     """The ids of the nodes on a way, and its links, each with the share of the data that takes it."""
 
@@ -81,7 +81,7 @@ def ids_of(nodes: Nodes) -> list[str]:
 
 
 def _figure(record: dict[str, Any], name: str) -> Figure:
-    return Figure(record[name], record[f"{name}_source"])
+    return Figure(value=record[name], source=record[f"{name}_source"])
 
 
 def read_node(record: dict[str, Any]) -> Node:
@@ -103,5 +103,9 @@ def read_node(record: dict[str, Any]) -> Node:
 
 def read_link(record: dict[str, Any]) -> Link:
     return Link(
-        record["from"], record["to"], record["kind"], _figure(record, "bandwidth"), _figure(record, "latency")
+        source=record["from"],
+        target=record["to"],
+        kind=record["kind"],
+        bandwidth=_figure(record, "bandwidth"),
+        latency=_figure(record, "latency"),
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from .. import _native
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Buffer:
     """Room in a memory for ``slots`` pieces of ``nbytes``. A lane's buffers of one ``block`` share it."""
 
@@ -17,7 +17,7 @@ class Buffer:
     block: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Transfer:
     """How one flow travels in one lane: from the buffer that is written, by any stops, to the one read."""
 
@@ -28,7 +28,7 @@ class Transfer:
     target: Buffer | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lane:
     """A run of chunks, with a device for each stage and a transfer for each flow."""
 
@@ -37,7 +37,7 @@ class Lane:
     transfers: tuple[Transfer, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StagePlan:
     """Where a stage runs, and why."""
 
@@ -46,7 +46,7 @@ class StagePlan:
     why: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Flow:
     """A flow, as ``ComputeGraph.flow`` takes it."""
 
@@ -57,7 +57,7 @@ class Flow:
     per_chunk: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GraphPlan:
     """One graph's predicted seconds, and its chunks with their reason. Stages are in running order."""
 
@@ -89,25 +89,38 @@ class Plan:
 
 
 def _buffer(record: dict[str, Any]) -> Buffer:
-    return Buffer(record["memory"], record["bytes"], record["slots"], record["block"])
+    return Buffer(
+        memory=record["memory"], nbytes=record["bytes"], slots=record["slots"], block=record["block"]
+    )
 
 
 def _transfer(record: dict[str, Any]) -> Transfer:
     source, target = (_buffer(record[end]) if record[end] else None for end in ("source", "target"))
-    return Transfer(
-        tuple(record["route"]), record["bandwidth"], source, tuple(map(_buffer, record["stops"])), target
-    )
+    route, stops = tuple(record["route"]), tuple(map(_buffer, record["stops"]))
+    return Transfer(route=route, bandwidth=record["bandwidth"], source=source, stops=stops, target=target)
 
 
 def _lane(record: dict[str, Any]) -> Lane:
-    chunks = range(record["chunks"]["start"], record["chunks"]["end"])
-    return Lane(chunks, tuple(record["devices"]), tuple(map(_transfer, record["transfers"])))
+    return Lane(
+        chunks=range(record["chunks"]["start"], record["chunks"]["end"]),
+        devices=tuple(record["devices"]),
+        transfers=tuple(map(_transfer, record["transfers"])),
+    )
+
+
+def _stage(record: dict[str, Any]) -> StagePlan:
+    return StagePlan(name=record["name"], devices=tuple(record["devices"]), why=record["why"])
+
+
+def _flow(record: dict[str, Any]) -> Flow:
+    cuts = {key: record[key] for key in ("item", "per_chunk")}
+    return Flow(source=record["from"], target=record["to"], nbytes=record["bytes"], **cuts)
 
 
 def _graph(record: dict[str, Any]) -> GraphPlan:
-    stages = tuple(StagePlan(one["name"], tuple(one["devices"]), one["why"]) for one in record["stages"])
-    flows = tuple(
-        Flow(one["from"], one["to"], one["bytes"], one["item"], one["per_chunk"]) for one in record["flows"]
+    return GraphPlan(
+        stages=tuple(map(_stage, record["stages"])),
+        flows=tuple(map(_flow, record["flows"])),
+        lanes=tuple(map(_lane, record["lanes"])),
+        **{key: record[key] for key in ("name", "time", "chunks", "why")},
     )
-    lanes = tuple(map(_lane, record["lanes"]))
-    return GraphPlan(record["name"], record["time"], record["chunks"], record["why"], stages, flows, lanes)

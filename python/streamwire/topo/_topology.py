@@ -92,7 +92,9 @@ class Topology:
         nodes, links, bandwidth, latency = route.parts()
         ids = tuple(self.nodes[node].id for node in nodes)
         shares = tuple((self.links[link], share) for link, share in links)
-        return Route(ids, shares, bandwidth, latency, route, self._graph)
+        return Route(
+            nodes=ids, links=shares, bandwidth=bandwidth, latency=latency, _route=route, _graph=self._graph
+        )
 
     def shared_links(self, routes: Iterable[Route]) -> list[tuple[Link, list[int]]]:
         """Return each link that several of the routes use, with the positions of those routes."""

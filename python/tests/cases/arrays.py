@@ -4,6 +4,7 @@ import array
 import ctypes
 import gc
 import random
+import sys
 import weakref
 
 import ml_dtypes
@@ -87,6 +88,19 @@ def types_and_shapes_keep_their_values(comm, kit):
             assert_same(kit.get(channel.recv()), theirs)
 
 
+@case("cpu-numpy")
+def every_numpy_type_moves_all_of_its_bytes(comm, kit):
+    for code in [*"?bBhHiIlLqQefdgFDG", ">i4", "S3", "U2", "V5", "m8[s]"]:
+        for shape in [(), (0, 2), (3, 2)]:
+            data, out = np.ones(shape, code), np.zeros(shape, code)
+            before = sys.getrefcount(data), sys.getrefcount(out)
+            assert trade(comm, data, out, "blocking").nbytes == data.nbytes
+            assert (sys.getrefcount(data), sys.getrefcount(out)) == before
+            assert np.array_equal(out, data)
+    with pytest.raises(ValueError, match="read-only"):
+        comm.recv(np.broadcast_arrays(np.zeros(2), np.zeros((1, 2)))[0], sw.NULL)
+
+
 @case(where=lambda kit: kit.mutable)
 def a_short_message_leaves_the_rest_of_a_view(comm, kit):
     out = kit.put(np.full((4, 4), 9, "int32"))
@@ -154,6 +168,7 @@ def raw_and_allocated_memory(comm, kit):
             sw.Buffer(*wrong)
     with pytest.raises(ValueError, match="shape"):
         out.view("float32", (3,))
+    assert out.view([("a", "f4"), ("b", "i4")]).shape == (LONG // 8,)
 
 
 @case("cpu-numpy", "cpu-jax", "cpu-dlpack", "gpu-jax")

@@ -54,7 +54,7 @@ def random_halos_are_filled_as_numpy_pads(comm, kit):
         for call in (halo.start, halo.wait):
             for neighbour in [[None], halo.directions, range(len(halo.peers))][number % 3]:
                 call(neighbour)
-        assert not halo.active
+        assert not halo.is_active
         for field, after in pairs:
             assert_same(kit.get(field), after)
         halo.free()
@@ -72,7 +72,7 @@ def one_neighbour_does_not_wait_for_another(comm, kit):
     assert kit.get(field).any(1).tolist() == [bool(comm.rank), *[True] * 4, not comm.rank]
     if comm.rank == 0:
         halo.start(late)
-        assert halo.active and halo.test(early) and not halo.test(late) and not halo.test()
+        assert halo.is_active and halo.test(early) and not halo.test(late) and not halo.test()
         for call in (halo.start, halo.free):
             with pytest.raises(ValueError, match="active"):
                 call()

@@ -28,9 +28,8 @@ def wildcards_probes_and_the_null_peer(comm, kit):
     comm.send(out, sw.NULL)
     assert comm.recv(out, sw.NULL).source is sw.NULL
     assert comm.path(peer).link == ("shared memory" if kit.local else "UCX")
-    assert (
-        comm.path(peer).route("host", "host", 8) == ("inline" if kit.local else "staged (link is ucx)",) * 2
-    )
+    route = comm.path(peer).route("host", "host", 8)
+    assert route.send_first == route.receive_first == ("inline" if kit.local else "staged (link is ucx)")
 
 
 @case("cpu-numpy")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamwire as sw
-from harness import BRIEF, LONG, CountingSelector, assert_same, case, values
+from harness import BRIEF, LONG, CountingSelector, assert_same, case, eventually, values
 
 WRITABLE = ("cpu-numpy", "cpu-torch", "gpu-cupy", "gpu-torch")
 
@@ -23,7 +23,7 @@ def persistent_requests_carry_each_round(comm, kit):
         for number in range(1, 5):
             data += 1
             sw.start_all(requests)
-            assert requests[0].active
+            assert requests[0].is_active
             with pytest.raises(ValueError, match="active"):
                 requests[0].start()
             if number % 2:
@@ -101,7 +101,12 @@ def collectives_take_any_array(comm, kit):
 def a_wrong_collective_fails_every_rank(comm, kit):
     wrong = [
         lambda: comm.allreduce(np.ones(2), "mean"),
+        lambda: comm.allreduce(np.ones(2), np.add),
         lambda: comm.allreduce(np.ones(2, "U1")),
+        lambda: comm.allreduce(np.ones(2), stream="default"),
+        lambda: comm.broadcast(np.ones(2), 0, timeout=-1),
+        lambda: comm.dup(timeout=-1),
+        lambda: comm.split(0, key="first"),
         lambda: comm.allgather(np.ones(2), np.ones(4, "int64")),
     ]
     for call in wrong:
@@ -169,3 +174,19 @@ def refused_calls_leave_a_view_as_it_was(comm, kit):
     send.pready_list([0, 1])
     sw.wait_all([send, recv])
     assert kit.get(out).tolist() == [[3, 1]] * 4
+
+
+@case("cpu-numpy")
+def a_send_is_prepared_once_its_receive_has_started(comm, kit):
+    data = np.full(LONG, 1 - comm.rank, "int8")
+    request = (comm.recv_init if comm.rank else comm.send_init)(data, 1 - comm.rank)
+    if comm.rank == 0:
+        request.start()
+        assert not sw.try_prepare_all([request])
+    comm.barrier()
+    if comm.rank == 0:
+        eventually(lambda: sw.try_prepare_all([request]))
+    else:
+        request.start()
+    request.wait()
+    assert data.all()

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use super::graph::sw_topo_t;
-use super::kept::{fill, string};
-use crate::argument::{array, required};
+use super::kept::string;
+use crate::argument::{array, fill, required};
 use crate::error::{Result, entry, sw_result_t};
 
 /// In place of a memory, for pages that do not exist yet.
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn sw_topo_locate(
             Ok(sw_topo_run_t { memory: index.map_or(SW_TOPO_NOWHERE, |index| index as isize), nbytes })
         });
         // SAFETY: the C contract.
-        unsafe { fill(found.collect::<Result<_>>()?, (runs, capacity), count) }
+        unsafe { fill(found.collect::<Result<_>>()?, (runs, capacity, "runs"), count) }
     })
 }
 

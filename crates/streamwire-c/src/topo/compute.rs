@@ -7,7 +7,7 @@ use streamwire::topo::place::{ComputeGraph, Flow, Stage};
 
 use super::graph::sw_topo_t;
 use super::kept::{path, string, strings};
-use crate::argument::{UserData, cleared, required};
+use crate::argument::{UserData, cleared, free, required};
 use crate::error::{Error, Result, entry, sw_result_t};
 
 /// Stages, and the flows of data between them.
@@ -28,7 +28,7 @@ pub struct sw_stage_t {
     pub work: f64,
     /// The bytes that it keeps on each of its devices, beside the buffers of its flows.
     pub memory: u64,
-    /// The features that its devices must have, such as "gpu".
+    /// The features that its devices must have, such as "gpu". It is `requires` elsewhere, which C++ reserves.
     pub features: *const *const c_char,
     /// How many those are.
     pub feature_count: usize,
@@ -192,8 +192,9 @@ pub unsafe extern "C" fn sw_compute_restrict(
     })
 }
 
-/// Frees a graph, or does nothing with NULL.
+/// Frees a graph, which may be NULL, and sets it to NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn sw_compute_free(compute: Option<Box<sw_compute_t>>) {
-    drop(compute);
+pub unsafe extern "C" fn sw_compute_free(compute: Option<&mut *mut sw_compute_t>) -> sw_result_t {
+    // SAFETY: the C contract. The handle came from `make`.
+    entry("compute_free", || unsafe { free(required(compute, "compute")?) })
 }

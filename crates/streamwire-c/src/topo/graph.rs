@@ -7,7 +7,7 @@ use streamwire::topo::{self, Topology};
 
 use super::kept::{path, string, strings};
 use super::parts::Parts;
-use crate::argument::{array, cleared, required};
+use crate::argument::{array, cleared, free, required};
 use crate::error::{Error, Result, entry, sw_result_t};
 use crate::text;
 
@@ -126,8 +126,9 @@ pub unsafe extern "C" fn sw_topo_free_text(text: *mut c_char) {
     drop((!text.is_null()).then(|| unsafe { CString::from_raw(text) }));
 }
 
-/// Frees a graph, or does nothing with NULL.
+/// Frees a graph, which may be NULL, and sets it to NULL.
 #[unsafe(no_mangle)]
-pub extern "C" fn sw_topo_free(topo: Option<Box<sw_topo_t>>) {
-    drop(topo);
+pub unsafe extern "C" fn sw_topo_free(topo: Option<&mut *mut sw_topo_t>) -> sw_result_t {
+    // SAFETY: the C contract. The handle came from `make`.
+    entry("topo_free", || unsafe { free(required(topo, "topo")?) })
 }

@@ -3,9 +3,8 @@
 use std::any::Any;
 use std::ffi::{CStr, c_char};
 use std::fmt::Display;
-use std::mem::MaybeUninit;
 
-use crate::argument::{array, check_array, required};
+use crate::argument::{array, free, required};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -60,10 +59,10 @@ impl<V, T> Shown<V, T> {
     }
 
     /// # Safety
-    /// As for [`Self::value`], and `view` is not used again.
-    pub unsafe fn free(view: *mut V) {
-        // SAFETY: the caller gives the box back.
-        drop((!view.is_null()).then(|| unsafe { Box::from_raw(view.cast::<Self>()) }));
+    /// As for [`Self::value`], and no copy of `view` is used again.
+    pub unsafe fn free(view: &mut *mut V) -> Result<()> {
+        // SAFETY: the caller gives the box back, and the view comes first in it.
+        unsafe { free(&mut std::mem::take(view).cast::<Self>()) }
     }
 }
 
@@ -97,22 +96,4 @@ pub(super) unsafe fn strings<'a>(
 ) -> Result<Vec<&'a str>> {
     // SAFETY: the caller vouches for the list and for its entries.
     unsafe { array(first, count, name)?.iter().map(|&text| string(text, name)).collect() }
-}
-
-/// Writes as many values as there is room for, and says how many there are.
-///
-/// # Safety
-/// `out` is null, or valid for writing `capacity` values.
-pub(super) unsafe fn fill<T>(
-    values: Vec<T>,
-    (out, capacity): (*mut T, usize),
-    count: Option<&mut MaybeUninit<usize>>,
-) -> Result<()> {
-    let out = check_array(out, capacity, "the list for the results")?;
-    required(count, "count")?.write(values.len());
-    for (position, value) in values.into_iter().take(capacity).enumerate() {
-        // SAFETY: the caller vouches for that many.
-        unsafe { out.add(position).write(value) };
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
-use streamwire::topo::{Figure, Link, Node, Topology};
+use streamwire::topo::{Link, Node, Source, Topology};
 
 use super::graph::sw_topo_t;
 use super::kept::{Kept, string};
@@ -96,15 +96,14 @@ impl Parts {
         word.map_or(null(), |word| *self.words.entry(word).or_insert_with(|| self.kept.text(word)))
     }
 
-    fn figure(&mut self, figure: Option<Figure>) -> sw_topo_figure_t {
-        let source = self.word(figure.map(|figure| figure.source.name()));
-        sw_topo_figure_t { value: figure.map_or(0.0, |figure| figure.value), source }
+    fn figure(&mut self, figure: Option<(f64, Source)>) -> sw_topo_figure_t {
+        let (value, source) = figure.unzip();
+        sw_topo_figure_t { value: value.unwrap_or(0.0), source: self.word(source.map(Source::name)) }
     }
 
     fn node(&mut self, node: &Node) -> sw_topo_node_t {
         let [host, model, pci, uuid] =
             [&node.host, &node.model, &node.pci, &node.uuid].map(|text| self.kept.optional(text.as_ref()));
-        let capacity = node.capacity.map(|Figure { value, source }| Figure { value: value as f64, source });
         sw_topo_node_t {
             id: self.kept.text(&node.id),
             kind: self.word(Some(node.kind.name())),
@@ -117,16 +116,17 @@ impl Parts {
             threads: self.kept.list(node.cores.concat()),
             thread_count: node.cores.iter().map(Vec::len).sum(),
             core_count: node.cores.len(),
-            speed: self.figure(node.speed),
+            speed: self.figure(node.speed.map(|speed| (speed.value, speed.source))),
             memory: self.word(node.memory.map(|memory| memory.name())),
             numa: node.numa.map_or(-1, |number| number as c_int),
-            capacity: self.figure(capacity),
+            capacity: self.figure(node.capacity.map(|bytes| (bytes.value as f64, bytes.source))),
             free_bytes: node.free.map_or(-1, |bytes| bytes as i64),
         }
     }
 
     fn link(&mut self, link: &Link) -> sw_topo_link_t {
-        let (bandwidth, latency) = (self.figure(Some(link.bandwidth)), self.figure(Some(link.latency)));
+        let [bandwidth, latency] =
+            [link.bandwidth, link.latency].map(|one| self.figure(Some((one.value, one.source))));
         sw_topo_link_t {
             from: link.from,
             to: link.to,

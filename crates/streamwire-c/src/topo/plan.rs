@@ -227,9 +227,9 @@ pub unsafe extern "C" fn sw_plan_format(
     })
 }
 
-/// Frees a plan, or does nothing with NULL.
+/// Frees a plan, which may be NULL, and sets it to NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sw_plan_free(plan: *mut sw_plan_t) {
-    // SAFETY: the C contract.
-    unsafe { Shown::<_, Plan>::free(plan) }
+pub unsafe extern "C" fn sw_plan_free(plan: Option<&mut *mut sw_plan_t>) -> sw_result_t {
+    // SAFETY: the C contract. The handle came from `sw_topo_place`.
+    entry("plan_free", || unsafe { Shown::<_, Plan>::free(required(plan, "plan")?) })
 }

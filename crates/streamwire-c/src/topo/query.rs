@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use streamwire::topo::Route;
 
 use super::graph::sw_topo_t;
-use super::kept::{Kept, Shown, fill, string};
-use crate::argument::{array, cleared, required};
+use super::kept::{Kept, Shown, string};
+use crate::argument::{array, cleared, fill, required};
 use crate::error::{Result, entry, sw_result_t};
 
 /// The way that data takes from one node to another. Later releases may add fields at the end.
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn sw_topo_nearest(
         let near = topo.graph.nearest(topo.id(from)?, unsafe { string(kind, "kind") }?.parse()?)?;
         let indices = near.iter().map(|node| Ok(topo.graph.index(&node.id)?)).collect::<Result<_>>()?;
         // SAFETY: the C contract.
-        unsafe { fill(indices, (nodes, capacity), count) }
+        unsafe { fill(indices, (nodes, capacity, "nodes"), count) }
     })
 }
 
@@ -114,13 +114,13 @@ pub unsafe extern "C" fn sw_topo_shared_links(
             routes.into_iter().map(move |route| sw_topo_sharing_t { link, route })
         });
         // SAFETY: the C contract.
-        unsafe { fill(each.collect(), (shared, capacity), count) }
+        unsafe { fill(each.collect(), (shared, capacity, "shared"), count) }
     })
 }
 
-/// Frees a route, or does nothing with NULL.
+/// Frees a route, which may be NULL, and sets it to NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn sw_topo_route_free(route: *mut sw_topo_route_t) {
-    // SAFETY: the C contract.
-    unsafe { Shown::<_, Route>::free(route) }
+pub unsafe extern "C" fn sw_topo_route_free(route: Option<&mut *mut sw_topo_route_t>) -> sw_result_t {
+    // SAFETY: the C contract. The handle came from `sw_topo_route`.
+    entry("topo_route_free", || unsafe { Shown::<_, Route>::free(required(route, "route")?) })
 }

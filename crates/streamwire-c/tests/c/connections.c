@@ -24,7 +24,7 @@ static void bad_arguments(void) {
   INVALID(sw_listen(SETTINGS, "127.0.0.1:0", NULL, 3, &listener), "secret is NULL");
   INVALID(sw_accept(NULL, 1, &comm), "listener is NULL");
   EXPECT(!listener && !comm && !sw_listener_address(NULL) && sw_listener_port(NULL) == -1);
-  OK(sw_listener_free(NULL));
+  INVALID(sw_listener_free(NULL), "listener is NULL");
 }
 
 static sw_comm_t *visit(const char *address, int value) {
@@ -85,7 +85,9 @@ int main(int argc, char **argv) {
     sw_comm_t *none;
     OK(sw_listener_close(listener));
     FAILS(sw_accept(listener, SW_FOREVER, &none), SW_ERROR_CLOSED, "the listener is closed");
-    OK(sw_listener_free(listener));
+    OK(sw_listener_free(&listener));
+    EXPECT(!listener);
+    OK(sw_listener_free(&listener));
   }
   OK(sw_barrier(comm, SW_THREAD));
   OK(sw_close(comm));

@@ -45,8 +45,8 @@ static void nodes_and_links(sw_topo_t *server) {
   EXPECT(count_kind(cluster, "gpu") == 6 && IS(sw_topo_node(cluster, find(cluster, "b/gpu2"))->host, "b"));
   sw_topo_free_text(json);
   sw_topo_free_text(again);
-  sw_topo_free(copy);
-  sw_topo_free(cluster);
+  OK(sw_topo_free(&copy));
+  OK(sw_topo_free(&cluster));
 }
 
 static void queries(const sw_topo_t *server) {
@@ -69,7 +69,8 @@ static void queries(const sw_topo_t *server) {
   EXPECT(count == 4 && shared[0].link == shared[1].link && shared[0].route == 0 && shared[1].route == 2);
   OK(sw_topo_shared_links(server, routes, 2, NULL, 0, &count));
   EXPECT(count == 0);
-  for (int i = 0; i < 3; i++) sw_topo_route_free(routes[i]);
+  for (int i = 0; i < 3; i++) OK(sw_topo_route_free(&routes[i]));
+  EXPECT(!routes[0]);
 }
 
 static int has_id(const sw_topo_t *topo, size_t node, void *id) { return IS(sw_topo_node(topo, node)->id, id); }
@@ -101,7 +102,7 @@ static void placement(const sw_topo_t *server) {
   EXPECT(strstr(text, "mine/work"));
   sw_topo_free_text(text);
   INVALID(sw_plan_format(plan, server, "dot", &text), "unknown format \"dot\"");
-  sw_plan_free(plan);
+  OK(sw_plan_free(&plan));
 
   OK(sw_compute_restrict(graphs[0], "work", has_id, "gpu0"));
   FAILS(sw_topo_place(server, graphs, 1, &plan), SW_ERROR_IMPOSSIBLE, "has a predicate");
@@ -110,8 +111,8 @@ static void placement(const sw_topo_t *server) {
   INVALID(sw_topo_place(server, &graphs[1], 1, &plan), "no stage has the name \"D\"");
   stage.struct_size = 0;
   INVALID(sw_compute_add_stage(graphs[0], &stage), "struct_size is 0");
-  sw_compute_free(graphs[0]);
-  sw_compute_free(graphs[1]);
+  OK(sw_compute_free(&graphs[0]));
+  OK(sw_compute_free(&graphs[1]));
 }
 
 static void binding(void) {
@@ -142,7 +143,7 @@ static void binding(void) {
     EXPECT(runs[1].memory == SW_TOPO_NOWHERE && all_are(bytes, half, 7));
   }
   munmap(bytes, 2 * half);
-  sw_topo_free(live);
+  OK(sw_topo_free(&live));
 }
 
 static void mistakes(sw_topo_t *server) {
@@ -161,9 +162,10 @@ static void mistakes(sw_topo_t *server) {
   INVALID(sw_topo_nearest(server, 0, "gpu", NULL, 1, &index), "is NULL");
   INVALID(sw_topo_measure(server), "only the live graph");
   INVALID(sw_compute_parse("[[stage]]\nname = 'a'\nwork = '3 apples'", &compute), "line 3: unknown unit");
-  sw_topo_free(NULL);
-  sw_topo_route_free(NULL);
-  sw_plan_free(NULL);
+  OK(sw_topo_free(&topo));
+  OK(sw_topo_route_free(&route));
+  OK(sw_compute_free(&compute));
+  INVALID(sw_plan_free(NULL), "plan is NULL");
 }
 
 int main(void) {
@@ -173,7 +175,7 @@ int main(void) {
   queries(server);
   placement(server);
   mistakes(server);
-  sw_topo_free(server);
+  OK(sw_topo_free(&server));
   binding();
   puts("topo: ok");
   return 0;

@@ -8,7 +8,7 @@ use crate::node::Source;
 
 impl Topology {
     /// The graph for Graphviz. A link and its reverse are one edge, which is dashed if its bandwidth is assumed.
-    pub fn to_dot(&self) -> String {
+    pub(super) fn to_dot(&self) -> String {
         let mut dot = format!(
             "digraph topology {{\n  rankdir=LR;\n  label=\"{LEGEND}\";\n  node [shape=box, style=filled];\n"
         );

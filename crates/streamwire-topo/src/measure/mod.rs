@@ -80,8 +80,9 @@ impl Topology {
             let fabric = route.links.iter().any(|&(link, _)| self.links[link].kind == LinkKind::Nvlink);
             let kind = if fabric && kind == LinkKind::Pcie { LinkKind::Nvlink } else { kind };
             let mut of_kind =
-                route.links.iter().map(|&(link, _)| self.links[link]).filter(|link| link.kind == kind);
-            let Some(chosen) = (if is_last { of_kind.next_back() } else { of_kind.next() }) else { continue };
+                route.links.iter().map(|&(link, _)| &self.links[link]).filter(|link| link.kind == kind);
+            let chosen = if is_last { of_kind.next_back() } else { of_kind.next() };
+            let Some(chosen) = chosen.cloned() else { continue };
             for &(link, share) in &route.links {
                 let link = &mut self.links[link];
                 if link.kind == kind && if is_last { link.to == chosen.to } else { link.from == chosen.from }

@@ -14,10 +14,12 @@ type Predicate = Arc<dyn Fn(&Topology, &Node) -> bool + Send + Sync>;
 /// Stages, and the flows of data between them. It has no cycles.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct ComputeGraph {
+    /// What a plan calls it.
     pub name: String,
+    /// Its steps, in any order.
     pub stages: Vec<Stage>,
+    /// The data between them.
     pub flows: Vec<Flow>,
 }
 

@@ -95,10 +95,3 @@ pub struct Buffer {
     /// The lane's buffers that have the same block use the same memory, one after the other.
     pub block: usize,
 }
-
-impl Plan {
-    /// The plan as JSON, with the names of these fields.
-    pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("a plan has no maps") + "\n"
-    }
-}

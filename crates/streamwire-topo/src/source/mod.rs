@@ -39,9 +39,7 @@ impl Topology {
 }
 
 fn read_xml(text: &str) -> Result<machine::Machine> {
-    let document = xml::parse(text)?;
-    let root = document.root_element();
-    match root.tag_name().name() {
+    xml::parse(text, |root| match root.tag_name().name() {
         "topology" => hwloc::read(root),
         "system" => nccl::read(root),
         other => {
@@ -49,5 +47,5 @@ fn read_xml(text: &str) -> Result<machine::Machine> {
                 format!("the root element is <{other}>, where hwloc has <topology> and NCCL <system>");
             Err(xml::place(Error::invalid(cause), root))
         }
-    }
+    })
 }

@@ -11,23 +11,29 @@ const MAX_ELEMENTS: usize = 4_000_000;
 
 pub(super) type Element<'a> = roxmltree::Node<'a, 'a>;
 
-pub(super) fn parse(text: &str) -> Result<Document<'_>> {
-    // hwloc's files name a DTD, but declare no entities, which could expand past any limit on size.
-    if let Some(offset) = text.find("<!ENTITY") {
-        return Err(Error::invalid("a topology cannot declare entities").at(text, offset));
-    }
+/// Gives `read` the root element.
+pub(super) fn parse<T>(text: &str, read: impl FnOnce(Element<'_>) -> Result<T>) -> Result<T> {
+    // hwloc's files name a DTD, but declare no entities, which could expand past any limit on size. Misspelled, the
+    // keyword is an error where it would declare one, and is still only text in a comment.
+    const MISSPELLED: &str = "<!entity";
+    let text = &*text.replace("<!ENTITY", MISSPELLED);
+    let declares =
+        |row: u32| text.lines().nth(row as usize - 1).is_some_and(|line| line.contains(MISSPELLED));
     let options = ParsingOptions { allow_dtd: true, nodes_limit: MAX_ELEMENTS as u32, ..Default::default() };
     let document = Document::parse_with_options(text, options).map_err(|error| match error {
         roxmltree::Error::NodesLimitReached => Error::limit(MAX_ELEMENTS, "XML nodes"),
         roxmltree::Error::UnclosedRootNode | roxmltree::Error::UnexpectedEndOfStream => {
             Error::invalid("the XML ends before its elements are closed").at(text, text.trim_end().len())
         }
+        roxmltree::Error::UnknownToken(at) if declares(at.row) => {
+            Error::invalid("a topology cannot declare entities").on_line(at.row as usize)
+        }
         _ => Error::invalid(format_args!("broken XML: {error}")).on_line(error.pos().row as usize),
     })?;
     if let Some(deep) = document.descendants().find(|node| node.ancestors().nth(MAX_DEPTH + 1).is_some()) {
         return Err(place(Error::limit(MAX_DEPTH, "levels of nesting"), deep));
     }
-    Ok(document)
+    read(document.root_element())
 }
 
 /// Puts an element's line in an error.

@@ -38,6 +38,7 @@ fn a_wrong_topology_gives_its_line_and_cause() {
             "10 values for 3 objects",
         ),
         ("SYSTEM \"hwloc2.dtd\"", "[<!ENTITY a 'b'>]", "entities"),
+        ("SYSTEM \"hwloc2.dtd\"", "SYSTEM '<!--' [<!ENTITY a 'b'><!-- -->]", "entities"),
     ];
     assert_refused(SERVER, parse, &hwloc);
     assert_refused(
@@ -62,6 +63,14 @@ fn a_wrong_topology_gives_its_line_and_cause() {
         ("\"numa\":2,", "\"numa\":2,,", "broken JSON"),
     ];
     assert_refused(&server().to_json(), parse, &json);
+}
+
+#[test]
+fn a_comment_may_speak_of_entities() {
+    for tag in ["<!DOCTYPE", "<topology", "</topology"] {
+        let text = SERVER.replacen(tag, &format!("<!-- <!ENTITY a 'b'> -->{tag}"), 1);
+        assert!(text != SERVER && Topology::parse(&text).unwrap() == server());
+    }
 }
 
 #[test]
@@ -157,7 +166,7 @@ fn a_damaged_file_is_refused_or_gives_a_usable_graph() {
             }
             if let Ok(topology) = Topology::parse(&parts.join("\"")) {
                 assert_eq!(Topology::parse(&topology.to_json()).unwrap(), topology);
-                roxmltree::Document::parse(&topology.to_svg()).unwrap();
+                roxmltree::Document::parse(&topology.format("svg").unwrap()).unwrap();
                 assert!(topology.seats(3, &[]).iter().flatten().all(|seat| !seat.threads.is_empty()));
                 usable += 1;
             }

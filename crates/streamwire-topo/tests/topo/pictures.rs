@@ -27,23 +27,26 @@ fn names_stay_text() {
     let name = "<script>&lt;\"\\N\u{1b}\n]]>";
     let shown = name.replace(char::is_control, "\u{fffd}");
     let machine = Sketch::with_gpus(&[]).gpu(name, "cpu", GB, 1e12).build();
-    assert!(texts(&machine.to_svg()).contains(&shown));
+    assert!(texts(&machine.format("svg").unwrap()).contains(&shown));
     assert!(machine.to_string().contains(&shown));
     assert!(
-        machine.to_dot().contains("[label=\"<script>&amp;lt;\\\"\\\\N\u{fffd}\u{fffd}]]>\\n"),
+        machine.format("dot").unwrap().contains("[label=\"<script>&amp;lt;\\\"\\\\N\u{fffd}\u{fffd}]]>\\n"),
         "{}",
-        machine.to_dot()
+        machine.format("dot").unwrap()
     );
 
     let graph = ComputeGraph::new(name).stage(Stage::new(name, 1e12)).flow(Flow::new("@host", name, 8));
     let plan = machine.place(&[graph]).unwrap();
-    assert_eq!(texts(&plan.to_svg(&machine).unwrap()).iter().filter(|text| **text == shown).count(), 2);
+    assert_eq!(
+        texts(&plan.format(&machine, "svg").unwrap()).iter().filter(|text| **text == shown).count(),
+        2
+    );
     assert!(!plan.to_string().contains('\u{1b}'));
 }
 
 #[test]
 fn sixteen_gpus_fit_a_page_without_overlap() {
-    let (machine, svg) = (sixteen_gpus(), sixteen_gpus().to_svg());
+    let (machine, svg) = (sixteen_gpus(), sixteen_gpus().format("svg").unwrap());
     let texts = texts(&svg);
     assert!(machine.nodes().iter().all(|node| node.kind == Kind::Switch || texts.contains(&node.id)));
     assert_eq!(texts.iter().filter(|text| *text == "6 × 25 GB/s").count(), 16);
@@ -72,7 +75,7 @@ fn a_full_mesh_is_one_rail() {
     (0..16).for_each(|a| {
         (0..a).for_each(|b| _ = sketch.link(&format!("gpu{a}"), &format!("gpu{b}"), "nvlink", 50e9))
     });
-    let texts = texts(&sketch.build().to_svg());
+    let texts = texts(&sketch.build().format("svg").unwrap());
     assert_eq!(
         texts.iter().filter(|text| text.contains("50 GB/s")).collect::<Vec<_>>(),
         ["all to all, 50 GB/s"]
@@ -108,7 +111,7 @@ fn a_picture_takes_time_in_proportion_to_its_graph() {
         let machine = sketch.build();
         let once = |_| {
             let start = std::time::Instant::now();
-            assert!(machine.to_svg().contains("more groups of links are not drawn"));
+            assert!(machine.format("svg").unwrap().contains("more groups of links are not drawn"));
             start.elapsed().as_secs_f64()
         };
         (0..3).map(once).fold(f64::MAX, f64::min)

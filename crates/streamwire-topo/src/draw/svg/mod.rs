@@ -51,14 +51,14 @@ struct Spot {
 
 impl Topology {
     /// A picture of the graph, which needs no other program to lay it out.
-    pub fn to_svg(&self) -> String {
+    pub(super) fn to_svg(&self) -> String {
         draw(self, &summary(self), &Marks::default(), &self.notes)
     }
 }
 
 impl Plan {
     /// The picture of the topology that the plan was made for, with its stages and the links that it uses.
-    pub fn to_svg(&self, topology: &Topology) -> crate::Result<String> {
+    pub(super) fn to_svg(&self, topology: &Topology) -> crate::Result<String> {
         let (mut marks, mut notes) = (Marks::default(), self.why.clone());
         for graph in &self.graphs {
             let prefix = if self.graphs.len() > 1 { format!("{}/", graph.name) } else { String::new() };
