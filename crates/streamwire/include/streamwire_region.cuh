@@ -1,0 +1,1 @@
+../../../include/streamwire_region.cuh
