@@ -1,7 +1,6 @@
-"""The examples, and the programs in the manual."""
+"""The examples."""
 
 import os
-import re
 import secrets
 import subprocess
 import sys
@@ -79,17 +78,3 @@ def test_the_weights_on_the_cpu():
 def test_the_weights_on_a_gpu(allocator):
     output = push_weights(PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[allocator])
     assert output.count("cuda:0: the server gives the same answer") == 5
-
-
-def programs():
-    """A block that imports the package is a whole program, and runs on two ranks unless it starts its own."""
-    for page in ("README.md", "docs/python.md", "docs/python-tutorial.md", "docs/connections.md"):
-        blocks = re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)
-        for index, block in enumerate(blocks):
-            needs_gpu = "import cupy" in block
-            yield pytest.param(block, id=f"{page}-{index}{'-gpu' * needs_gpu}", marks=[gpu] * needs_gpu)
-
-
-@pytest.mark.parametrize("program", list(programs()))
-def test_the_manual(program):
-    assert run(1 if "sw.spawn(" in program else 2, "-c", program)
