@@ -2,14 +2,17 @@
 //!
 //! Nothing here can reach the machine's network, and the namespaces end with the test's processes.
 
+#[allow(dead_code, reason = "the fault campaign shares this file")]
+#[path = "../../streamwire/tests/campaign/faults/hosts.rs"]
+mod hosts;
 mod support;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{self, Child, Command, Stdio};
-use std::{array, env, fs};
+use std::{array, env, fs, process};
 
+use hosts::Hosts;
 use libtest_mimic::{Arguments, Trial};
 use support::{JACOBI, Running, Scene, eventually, listeners};
 
@@ -45,63 +48,19 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), tests.map(trial).into()).exit()
 }
 
-/// A shell that keeps namespaces alive until its stdin closes.
-struct Holder(Child);
-
-impl Holder {
-    fn start(prefix: &str, setup: &str) -> io::Result<Self> {
-        let script = format!("{prefix} sh -c 'set -e; {setup}; echo; read -r _'");
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("PATH=$PATH:/usr/sbin:/sbin exec {script}")]);
-        let mut holder = Self(shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-        let ready = holder.0.stdout.take().unwrap().read_exact(&mut [0]);
-        ready.map(|()| holder).map_err(|_| io::Error::other(format!("`{script}` failed")))
-    }
-
-    /// The start of a command line that runs in its namespaces.
-    fn enter(&self) -> String {
-        format!("nsenter --target {} --user --net --mount --preserve-credentials", self.0.id())
-    }
-}
-
-impl Drop for Holder {
-    fn drop(&mut self) {
-        // This closes its stdin first.
-        let _ = self.0.wait();
-    }
-}
-
-/// Hosts 10.0.0.1 and up, each with its `eth0` on one switch.
 struct Network {
     scene: Scene,
-    switch: Holder,
-    hosts: Vec<Holder>,
+    hosts: Hosts,
 }
 
 impl Network {
     fn new() -> io::Result<Self> {
-        let bridge = "ip link add name switch type bridge; ip link set switch up";
-        let switch = Holder::start("unshare --user --map-root-user --net --mount", bridge)?;
-        let host = |host: usize| {
-            let in_switch = format!("nsenter --target {} --net", switch.0.id());
-            let setup = [
-                // UCX finds interfaces there.
-                "mount -t sysfs sysfs /sys".into(),
-                format!("ip link add name eth0 type veth peer name port{host} netns {}", switch.0.id()),
-                format!("{in_switch} ip link set port{host} master switch up"),
-                format!("ip address add 10.0.0.{}/24 dev eth0", host + 1),
-                "ip link set lo up; ip link set eth0 up".into(),
-                "until grep -q up /sys/class/net/eth0/operstate; do sleep 0.05; done".into(),
-            ];
-            Holder::start(&format!("{} unshare --net --mount", switch.enter()), &setup.join("; "))
-        };
-        let hosts = (0..HOSTS).map(host).collect::<io::Result<_>>()?;
-        Ok(Self { scene: Scene::new(), switch, hosts })
+        Ok(Self { hosts: Hosts::new(HOSTS)?, scene: Scene::new() })
     }
 
     /// The start of a command line that runs on `host`.
     fn on(&self, host: usize, variables: &str) -> String {
-        format!("{variables} {} env -C {}", self.hosts[host].enter(), self.scene.path().display())
+        format!("{variables} {} env -C {}", self.hosts.on(host), self.scene.path().display())
     }
 
     fn launcher(&self, host: usize, variables: &str) -> String {
@@ -132,11 +91,6 @@ impl Network {
             assert!(!writer.has_ended(), "{}", writer.stderr());
             self.scene.path().join(name).exists().then_some(())
         });
-    }
-
-    /// Packets to and from `host` vanish, and neither end is told.
-    fn cut(&self, host: usize) {
-        Holder::start(&self.switch.enter(), &format!("ip link set port{host} nomaster")).unwrap();
     }
 }
 
@@ -218,7 +172,7 @@ fn ranks_that_have_only_variables_meet_too(network: &Network) {
 /// Calls have no timeout, and the launchers stop nothing, so only the ranks themselves can end it.
 fn a_cut_link_is_a_lost_peer(network: &Network) {
     let [first, second, third] = network.converse("STREAMWIRE_PEER_TIMEOUT=2", 1, "--keep-going");
-    network.cut(2);
+    network.hosts.cut(2).unwrap();
     eventually(|| {
         [&first, &second].iter().any(|node| node.stderr().contains("peer_timeout (2s)")).then_some(())
     });
@@ -256,7 +210,7 @@ fn a_silent_launcher_is_lost(network: &Network) {
     // The keepers' first heartbeats end their allowance for starting.
     let sent = packets_from(&third);
     eventually(|| (packets_from(&third) > sent + 6).then_some(()));
-    network.cut(2);
+    network.hosts.cut(2).unwrap();
     first.ends(125, &["lost node 2 at 10.0.0.3:", "silent for 3s"]);
     second.ends(125, &["lost node 2"]);
     third.ends(125, &["lost node 0 at 10.0.0.1:7000", "silent"]);
@@ -273,7 +227,7 @@ fn an_unreachable_rendezvous_is_named(network: &Network) {
         let line = format!("{} @ run {options} true", network.on(1, "STREAMWIRE_INIT_TIMEOUT=0.5"));
         network.scene.start(&line).ends(125, &[address, words]);
     };
-    network.cut(0);
+    network.hosts.cut(0).unwrap();
     join(1, RENDEZVOUS, "it did not answer");
     join(1, "10.9.9.9:7000", "unreachable");
     join(0, RENDEZVOUS, "Cannot assign requested address");

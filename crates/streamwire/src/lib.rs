@@ -19,7 +19,8 @@
 //! # Ok::<(), streamwire::Error>(())
 //! ```
 //!
-//! Start with [`init`] and [`Comm`].
+//! Start with [`init`] and [`Comm`]. What these pages show keeps working in later releases, unless it is marked as
+//! experimental. Items that they hide are internal.
 
 mod address;
 mod bootstrap;
@@ -37,6 +38,7 @@ mod idle;
 mod interrupt;
 pub mod launch;
 mod link;
+mod open_files;
 pub mod runner;
 mod scratch;
 pub mod status;
@@ -47,7 +49,6 @@ mod ucx;
 pub use bytemuck::Pod;
 /// The version of cudarc whose streams and slices the calls take.
 pub use cudarc;
-pub use streamwire_proto::VERSION as PROTOCOL_VERSION;
 pub use streamwire_proto::route::{Path, Reason};
 /// The machine as a graph, placement on it, and binding.
 pub use streamwire_topo as topo;
@@ -78,10 +79,9 @@ pub use self::comm::remote::{At, Remote};
 pub use self::comm::request::{Request, StreamRequest, wait_all, wait_any};
 pub use self::comm::scope::Scope;
 pub use self::comm::{Comm, List};
-pub use self::config::{Config, Device, Engine, Link, Progress, ZeroCopy, parse_size, show_size};
+pub use self::config::{Config, Device, Engine, Link, Progress, ZeroCopy};
 pub use self::cuda::access::{RegionHandle, RemoteHandle};
 pub use self::cuda::device::{GpuInfo, gpus};
-pub use self::cuda::graveyard::is_quiet;
 pub use self::cuda::rounds::DeviceHandle;
 pub use self::endpoint::access::{KEY_LEN, MAX_SIGNALS, Permission};
 pub use self::error::{Error, ErrorKind, Result};
@@ -92,6 +92,14 @@ pub use self::stream::task::{Access, Reads, Writes};
 pub use self::stream::{Stream, StreamExt};
 pub use self::ucx::{UcxInfo, ucx};
 pub use streamwire_proto::partition::MAX_PARTITIONS;
+
+// For the command and the bindings. Like every hidden item, these may change in any release.
+#[doc(hidden)]
+pub use {
+    self::config::{parse_size, show_size},
+    self::cuda::graveyard::is_quiet,
+    streamwire_proto::VERSION as PROTOCOL_VERSION,
+};
 
 /// Runs the examples of the README and the manual.
 #[cfg(doctest)]

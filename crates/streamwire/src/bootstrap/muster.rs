@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,11 +12,10 @@ use super::listing;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interrupt;
 use crate::link::place::host_name;
+use crate::open_files::make_room;
 
 /// Number 0 times a wait, since only it knows who is missing. The others wait this much longer in case it is stuck.
 const SLACK: Duration = Duration::from_secs(5);
-/// Number 0's descriptors besides those of the members, such as the gate's.
-const SPARE_FILES: u64 = 512;
 
 /// One member's view of a meeting.
 #[derive(Clone, Copy)]
@@ -217,14 +215,4 @@ pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
 
 fn origin() -> String {
     format!("process {} on {}", std::process::id(), host_name())
-}
-
-/// Raises the limit on open files, if it is too low for so many connections.
-pub(crate) fn make_room(members: usize) {
-    let (limit, needed) = (getrlimit(Resource::Nofile), members as u64 + SPARE_FILES);
-    if let Some(current) = limit.current.filter(|&current| current < needed) {
-        let raised = (current + members as u64).min(limit.maximum.unwrap_or(u64::MAX));
-        // If that is not enough, the gate says so.
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..limit });
-    }
 }

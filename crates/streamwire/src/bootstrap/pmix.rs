@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use streamwire_sys::libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use streamwire_sys::pmix::{self as sys, Pmix, pmix_info_t, pmix_proc_t, pmix_status_t, pmix_value_t};
 
+use super::listing;
 use crate::comm::Comm;
 use crate::comm::assemble::{Seat, assemble};
 use crate::config::Config;
@@ -228,14 +229,13 @@ impl Client {
         let Some(Value::Text(neighbours)) = self.get(EVERY_RANK, sys::PMIX_LOCAL_PEERS, &[]) else {
             return "some ranks".into();
         };
-        let is_absent = |rank: &&str| {
-            rank.parse().is_ok_and(|rank| self.get(rank, key, &[switch(sys::PMIX_IMMEDIATE)]).is_none())
-        };
-        match neighbours.split(',').filter(is_absent).collect::<Vec<_>>()[..] {
+        let is_absent = |&rank: &u32| self.get(rank, key, &[switch(sys::PMIX_IMMEDIATE)]).is_none();
+        let mut absent: Vec<_> = neighbours.split(',').flat_map(str::parse).filter(is_absent).collect();
+        absent.sort_unstable();
+        match absent[..] {
             [] if neighbours.split(',').count() < self.size as usize => "ranks on other hosts".into(),
             [] => "some ranks".into(),
-            [rank] => format!("rank {rank}"),
-            ref ranks => format!("ranks {}", ranks.join(", ")),
+            _ => listing("rank", absent.into_iter().map(|rank| rank as usize)),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Selections of memory: strides and lists of blocks.
 
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -33,6 +33,10 @@ fn in_bytes(item: usize, elements: usize) -> u64 {
     (elements as u64).saturating_mul(item as u64)
 }
 
+pub(crate) fn strides_in_bytes(item: usize, strides: &[isize]) -> SmallVec<[isize; 6]> {
+    strides.iter().map(|stride| stride.saturating_mul(item as isize)).collect()
+}
+
 impl Layout {
     fn new(placed: Result<Placed, Flaw>) -> Result<Self> {
         let Placed { bytes, shape } = placed.map_err(Error::invalid)?;
@@ -43,9 +47,7 @@ impl Layout {
     /// a source zero.
     pub fn strided<T>(first: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
         let item = size_of::<T>();
-        let strides: SmallVec<[_; 6]> =
-            strides.iter().map(|stride| stride.saturating_mul(item as isize)).collect();
-        Self::of_bytes(item, first.saturating_mul(item), shape, &strides)
+        Self::of_bytes(item, first.saturating_mul(item), shape, &strides_in_bytes(item, strides))
     }
 
     /// Like [`Self::strided`], for elements of `item` bytes each. `first` and the strides are in bytes too.
@@ -112,6 +114,20 @@ impl Layout {
     /// Whether it is all of its bounds, in order.
     pub fn is_contiguous(&self) -> bool {
         self.shape.is_none()
+    }
+}
+
+/// The indices that `bounds` mean in a list of `len`. They are not checked against it.
+pub(crate) fn range_of(bounds: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+    let start = match bounds.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    match bounds.end_bound() {
+        Bound::Included(&last) => start..last.saturating_add(1),
+        Bound::Excluded(&end) => start..end,
+        Bound::Unbounded => start..len,
     }
 }
 

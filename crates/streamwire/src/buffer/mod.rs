@@ -9,13 +9,13 @@ pub(crate) mod uses;
 
 use std::any::Any;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 
-use self::layout::Layout;
+use self::layout::{Layout, range_of};
 use self::storage::{Footprint, Location, Storage, View};
 use self::uses::{Dependencies, User};
 use crate::cuda::capture::Relaxed;
@@ -237,16 +237,7 @@ impl<T: Pod> Buffer<T> {
     /// A range of its elements.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.require_contiguous("sliced")?;
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
+        let Range { start, end } = range_of(range, self.len);
         if start > end || end > self.len {
             return Err(Error::invalid(format_args!(
                 "{start}..{end} is not within a buffer of {} elements",

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use cudarc::driver::sys;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use streamwire_proto::VERSION;
 
 use super::Comm;
 use crate::config::{self, Config, Engine, Link};
@@ -123,7 +124,7 @@ pub(crate) fn assemble(
         hub.handles = tenancy.as_ref().map(|tenancy| Handles::open(&tenancy.path, names)).transpose()?;
         tenancy.as_ref().inspect(|tenancy| tenancy.leave());
         let network = opening.map(|opening| Network::new(opening, rank, key, contacts)).transpose()?;
-        Ok((Comm::new(Endpoint::new(key.id(), rank, config, cards, hub, network, device)?, None), ()))
+        Ok((Comm::new(Endpoint::new(key.id(), rank, config, cards, hub, network, device)?), ()))
     })?;
     Ok(comm)
 }
@@ -143,10 +144,7 @@ pub(super) fn in_this_process(size: usize, config: &Config) -> Result<Vec<Comm>>
         let hub = Hub::open(Directory::Doors(doors.clone()), rank, "")?;
         let network =
             opening.map(|opening| Network::new(opening, rank, key, contacts.clone())).transpose()?;
-        Ok(Comm::new(
-            Endpoint::new(key.id(), rank, config.clone(), cards.clone(), hub, network, device)?,
-            None,
-        ))
+        Ok(Comm::new(Endpoint::new(key.id(), rank, config.clone(), cards.clone(), hub, network, device)?))
     };
     rest.into_iter().enumerate().map(join).collect()
 }
@@ -175,27 +173,30 @@ struct Saying<T> {
 }
 
 fn say(said: Result<impl Serialize, String>) -> Result<String> {
-    let line = serde_json::to_string(&Saying { version: streamwire_proto::VERSION, said });
+    let line = serde_json::to_string(&Saying { version: VERSION, said });
     line.map_err(io::Error::from).to("describe this rank")
 }
 
 fn hear<S: DeserializeOwned>(rank: usize, line: &str) -> Result<S> {
+    let Ok(Saying::<Result<S, String>> { version: VERSION, said }) = serde_json::from_str(line) else {
+        return Err(unreadable(rank, line));
+    };
+    said.map_err(|cause| Error::new(ErrorKind::Aborted, format_args!("rank {rank} could not join: {cause}")))
+}
+
+/// Says why a line is not a [`Saying`] of this version.
+fn unreadable(rank: usize, line: &str) -> Error {
     #[derive(Deserialize)]
     struct Outline {
         version: u32,
     }
-    let ours = streamwire_proto::VERSION;
-    let outline = serde_json::from_str::<Outline>(line).map_err(|_| garbled(rank))?;
-    if outline.version != ours {
-        return Err(Error::invalid(format_args!(
-            "rank {rank} speaks protocol version {} and this rank version {ours}: use one release of streamwire for \
-             the whole job",
-            outline.version
-        )));
+    match serde_json::from_str(line) {
+        Ok(Outline { version }) if version != VERSION => Error::invalid(format_args!(
+            "rank {rank} speaks protocol version {version} and this rank version {VERSION}: use one release of \
+             streamwire for the whole job"
+        )),
+        _ => garbled(rank),
     }
-    let Saying { said, .. } =
-        serde_json::from_str::<Saying<Result<S, String>>>(line).map_err(|_| garbled(rank))?;
-    said.map_err(|cause| Error::new(ErrorKind::Aborted, format_args!("rank {rank} could not join: {cause}")))
 }
 
 /// The ranks of a job that is being joined.
@@ -279,6 +280,25 @@ mod tests {
     use parking_lot::Mutex;
 
     use super::*;
+
+    #[test]
+    fn another_version_is_named_whatever_it_says() {
+        let heard = |version: u32, rest: &str| {
+            hear::<u8>(3, &format!(r#"{{"version":{version}{rest}}}"#)).map_err(|error| error.to_string())
+        };
+        assert_eq!(heard(VERSION, r#","said":{"Ok":7}"#), Ok(7));
+        assert_eq!(
+            heard(VERSION, r#","said":{"Err":"no GPU"}"#),
+            Err("rank 3 could not join: no GPU".into())
+        );
+        assert_eq!(heard(VERSION, ""), Err(garbled(3).to_string()));
+        for rest in ["", r#","said":{"Ok":7}"#, r#","said":[]"#] {
+            assert!(
+                heard(999, rest).unwrap_err().starts_with("rank 3 speaks protocol version 999"),
+                "{rest}"
+            );
+        }
+    }
 
     #[test]
     fn ranks_with_different_secrets_are_told_so() {

@@ -41,9 +41,8 @@ pub fn join_with(
     config: Result<Config>,
     rank: usize,
     size: usize,
-    allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Comm> {
-    let mut allgather = allgather;
     let secret = std::env::var_os(secret::VARIABLE).map(|_| Secret::find()).transpose();
     let config = secret.clone().and(config);
     let secret = secret.ok().flatten().map(|secret| secret.bytes().to_vec());

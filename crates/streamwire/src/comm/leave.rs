@@ -22,6 +22,7 @@ impl Comm {
 
     /// Like [`Self::close`], where nothing could be done with an error: the process prints it at exit, and its status
     /// is not zero.
+    #[doc(hidden)]
     pub fn close_at_exit(self) {
         self.leave(true).iter().for_each(Failure::insist);
     }

@@ -154,12 +154,12 @@ impl Ticket {
 }
 
 impl Comm {
-    fn new(endpoint: Arc<Endpoint>, watch: Option<Watch>) -> Self {
+    fn new(endpoint: Arc<Endpoint>) -> Self {
         let (rank, timeout) = (endpoint.rank as usize, endpoint.config.timeout);
         Self {
             membership: Arc::new(Membership {
                 endpoint,
-                watch: Mutex::new(watch),
+                watch: Mutex::new(None),
                 turns: AtomicU64::new(0),
                 parts: AtomicU32::new(0),
                 closed: AtomicBool::new(false),
@@ -410,6 +410,7 @@ impl Comm {
 
     /// Takes note of the transfers that have finished, which lets go of their buffers. That otherwise happens every
     /// few calls, and ten times a second.
+    #[doc(hidden)]
     pub fn tidy(&self) {
         self.endpoint().catch_up();
     }

@@ -136,6 +136,7 @@ impl<'a> OnStream<'a> {
     }
 
     /// Keeps a buffer's memory alive for all that is queued so far, whether or not that has declared its use.
+    #[doc(hidden)]
     pub fn keep<T: Pod>(self, buffer: &Buffer<T>) -> Result<()> {
         self.comm.endpoint().keep(self.stream, &buffer.view())
     }

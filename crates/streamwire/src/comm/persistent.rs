@@ -1,7 +1,7 @@
 //! Transfers that are set up once and run in rounds.
 
 use std::fmt;
-use std::ops::{Bound, Deref, Range, RangeBounds};
+use std::ops::{Deref, Range, RangeBounds};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use super::on_stream::OnStream;
 use super::{Comm, deadline_after};
 use crate::address::{Destination, Source, Status, TagFilter};
 use crate::buffer::Buffer;
+use crate::buffer::layout::range_of;
 use crate::cuda::rounds::DeviceHandle;
 use crate::endpoint::Call;
 use crate::endpoint::pair::{Request, Terms, Verb};
@@ -137,7 +138,7 @@ fn gather<'a>(
 }
 
 fn one(partition: usize) -> Range<usize> {
-    partition..partition.saturating_add(1).max(1)
+    partition..partition.saturating_add(1)
 }
 
 /// A list of partitions as sorted ranges. A repeat stays one.
@@ -156,16 +157,7 @@ impl Persistent {
     }
 
     fn range(&self, partitions: impl RangeBounds<usize>) -> Range<usize> {
-        let start = match partitions.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        match partitions.end_bound() {
-            Bound::Included(&last) => start..last.saturating_add(1),
-            Bound::Excluded(&end) => start..end,
-            Bound::Unbounded => start..self.partitions(),
-        }
+        range_of(partitions, self.partitions())
     }
 
     /// How many partitions this end has: one if it is not partitioned, and none once it is freed.

@@ -31,7 +31,6 @@ type Connection = BufReader<UnixStream>;
 pub struct Member {
     rank: usize,
     size: usize,
-    local_rank: usize,
     directory: PathBuf,
     connection: Option<Connection>,
     launcher_pid: Option<u32>,
@@ -41,17 +40,13 @@ impl Member {
     /// Reads the launcher's variables. Gives `None` if none is set, and an error that names the
     /// variable if one is missing or malformed.
     pub fn from_env() -> io::Result<Option<Member>> {
-        if [wire::RANK, wire::SIZE, wire::LOCAL_RANK, wire::JOB_DIR]
-            .iter()
-            .all(|name| env::var_os(name).is_none())
-        {
+        if [wire::RANK, wire::SIZE, wire::JOB_DIR].iter().all(|name| env::var_os(name).is_none()) {
             return Ok(None);
         }
         let size = number(wire::SIZE, 1..MAX_JOB_RANKS + 1)?;
         Ok(Some(Member {
             rank: number(wire::RANK, 0..size)?,
             size,
-            local_rank: number(wire::LOCAL_RANK, 0..size)?,
             directory: variable(wire::JOB_DIR)?.into(),
             connection: None,
             launcher_pid: None,
@@ -68,11 +63,6 @@ impl Member {
         self.size
     }
 
-    /// This process's index among the job's ranks on this node.
-    pub fn local_rank(&self) -> usize {
-        self.local_rank
-    }
-
     /// The job's private directory, in which a socket name of 24 bytes fits. The names `launcher`
     /// and `mps` are taken.
     pub fn directory(&self) -> &Path {
@@ -81,7 +71,7 @@ impl Member {
 
     /// The launcher's keeper process, which is an ancestor of all ranks and of nothing outside the
     /// job. Known after [`allgather`](Self::allgather).
-    pub fn launcher_pid(&self) -> Option<u32> {
+    pub(crate) fn launcher_pid(&self) -> Option<u32> {
         self.launcher_pid
     }
 
@@ -126,7 +116,7 @@ impl Member {
 
     /// Starts a thread that sleeps until the launcher sends its stop notice, or dies. The thread
     /// then calls `stop` with the reason, and answers "drained" when that returns.
-    pub fn watch(mut self, stop: impl FnOnce(&str) + Send + 'static) -> io::Result<Watch> {
+    pub(crate) fn watch(mut self, stop: impl FnOnce(&str) + Send + 'static) -> io::Result<Watch> {
         let mut connection = self.take_connection()?;
         connection.get_ref().set_read_timeout(None)?;
         let stream = connection.get_ref().try_clone()?;
@@ -169,7 +159,7 @@ impl Member {
 /// Dropping it ends the thread and the connection, and waits for a `stop` call that is under way.
 #[derive(Debug)]
 #[must_use = "dropping the guard ends the watch"]
-pub struct Watch {
+pub(crate) struct Watch {
     stream: UnixStream,
     dropped: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,

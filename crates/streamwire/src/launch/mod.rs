@@ -50,8 +50,8 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 #[doc(hidden)]
-pub use member::{Member, Watch};
-
+pub use self::member::Member;
+pub(crate) use self::member::Watch;
 use self::roster::{Roster, Spread};
 use self::seating::Seating;
 use crate::bootstrap::launcher::Launcher;
@@ -65,6 +65,7 @@ pub const MAX_RANKS: usize = 1024;
 /// # Errors
 ///
 /// As from `init`, if the launcher is one that cannot be used, or its variables are malformed.
+#[doc(hidden)]
 pub fn is_rank() -> io::Result<bool> {
     let invalid = |error: crate::Error| io::Error::new(io::ErrorKind::InvalidInput, error.to_string());
     Ok(Member::from_env()?.is_some() || Launcher::find().map_err(invalid)? != Launcher::None)

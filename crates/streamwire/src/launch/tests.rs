@@ -125,10 +125,9 @@ fn bad_variables_are_named() {
         return print!("{}", Member::from_env().unwrap_err());
     }
     assert!(Member::from_env().unwrap().is_none());
-    for (name, value) in [(wire::RANK, "2"), (wire::SIZE, "two"), (wire::LOCAL_RANK, ""), (wire::JOB_DIR, "")]
-    {
+    for (name, value) in [(wire::RANK, "2"), (wire::SIZE, "two"), (wire::JOB_DIR, "")] {
         let [program, args @ ..] = this_test();
-        let good = [(wire::RANK, "0"), (wire::SIZE, "2"), (wire::LOCAL_RANK, "0"), (wire::JOB_DIR, "unused")];
+        let good = [(wire::RANK, "0"), (wire::SIZE, "2"), (wire::JOB_DIR, "unused")];
         let output = Command::new(program).args(args).envs(good).env(name, value).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains(name), "{output:?}");
     }

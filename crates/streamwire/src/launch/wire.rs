@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::net::{SendFlags, send};
 
+use crate::comm::assemble::MAX_SAYING;
+
 pub(super) const RANK: &str = "STREAMWIRE_RANK";
 pub(super) const SIZE: &str = "STREAMWIRE_SIZE";
 pub(super) const LOCAL_RANK: &str = "STREAMWIRE_LOCAL_RANK";
@@ -15,7 +17,7 @@ pub(super) const JOB_DIR: &str = "STREAMWIRE_JOB_DIR";
 /// The name of the launcher's socket in the job directory.
 pub(super) const SOCKET: &str = "launcher";
 pub(super) const VERSION: u32 = 2;
-pub(super) const MAX_CARD: usize = 64 << 10;
+pub(super) const MAX_CARD: usize = MAX_SAYING;
 /// A card, with room for the words before it.
 pub(super) const MAX_LINE: usize = MAX_CARD + 64;
 

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, Mode, OFlags};
 
-use crate::bootstrap::muster::make_room;
 use crate::error::{Attempt, Result};
+use crate::open_files::make_room;
 
 /// No new socket has it, whatever the umask.
 const CLOSED: Mode = Mode::SVTX;

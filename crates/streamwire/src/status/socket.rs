@@ -108,6 +108,7 @@ impl LiveJob {
     }
 
     /// Whether one of its ranks is `process`, or descends from it, as from a launcher.
+    #[doc(hidden)]
     pub fn descends_from(&self, process: u32) -> bool {
         self.ranks.iter().any(|&(_, own)| lineage(own).any(|ancestor| ancestor == process))
     }

@@ -10,7 +10,7 @@ use streamwire_sys::ucx as sys;
 
 use super::library::{OLDEST, Ucx};
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 
 const LOCAL: [&str; 5] = ["sysv", "posix", "cma", "knem", "xpmem"];
 const GPU: [&str; 6] = ["cuda_copy", "cuda_ipc", "gdr_copy", "rocm_copy", "rocm_ipc", "ze_copy"];
@@ -198,7 +198,7 @@ fn check_interface(chosen: &str, transports: &[String]) -> Result<()> {
     chosen.split(',').find(|name| !known.contains(name)).map_or(Ok(()), |name| {
         let cause =
             format!("interface names {name:?}, but UCX finds only these on this host: {}", known.join(", "));
-        Err(Error::new(ErrorKind::Invalid, cause))
+        Err(Error::invalid(cause))
     })
 }
 

@@ -165,6 +165,7 @@ impl Channel {
     }
 
     /// Drops a parcel's remaining parts now, where dropping the parcel leaves that to the next receive.
+    #[doc(hidden)]
     pub fn discard(&self, parcel: Parcel) -> Result<()> {
         drop(parcel);
         self.discard_litter()

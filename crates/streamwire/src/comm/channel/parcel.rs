@@ -186,6 +186,7 @@ impl Channel {
 
     /// Makes the part that was received last the next one again, for a message that has to be left to a later receive.
     /// `data` is where it was received, and is copied on `stream` if there is one.
+    #[doc(hidden)]
     pub fn put_back<'a>(
         &self,
         parcel: &mut Parcel,

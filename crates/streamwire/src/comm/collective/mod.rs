@@ -30,6 +30,7 @@ impl Comm {
 
     /// Like [`Self::allreduce`], for bytes that hold whole, aligned elements of `T`. It is for bindings to languages
     /// that name the type at run time.
+    #[doc(hidden)]
     pub fn allreduce_as<'a, T: Reducible>(
         &self,
         bytes: impl Into<ElementsMut<'a, u8>>,
@@ -54,6 +55,7 @@ impl Comm {
 
     /// Takes the place of this rank's next collective, and fails that at the other ranks. It is for bindings that
     /// have found a wrong argument themselves.
+    #[doc(hidden)]
     pub fn decline_collective(&self) {
         let declined = Error::invalid("the rank has declined the collective");
         // No element has this size, so the other ranks find that the calls differ.
@@ -135,6 +137,7 @@ impl OnStream<'_> {
     }
 
     /// Queues [`Comm::allreduce_as`].
+    #[doc(hidden)]
     pub fn allreduce_as<T: Reducible>(self, bytes: &Buffer<u8>, op: Op) -> Result<()> {
         self.comm.reduce::<T, u8>(Some(self.stream), bytes.into(), op)
     }

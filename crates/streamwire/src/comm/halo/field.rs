@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::buffer::Buffer;
-use crate::buffer::layout::{Layout, row_major};
+use crate::buffer::layout::{Layout, row_major, strides_in_bytes};
 use crate::error::{Error, Result};
 
 /// An array in a [`Buffer`], for a [halo plan](crate::Comm::halo).
@@ -38,7 +38,7 @@ impl Field {
         strides: &[isize],
     ) -> Result<Self> {
         let item = size_of::<T>();
-        let strides: Vec<_> = strides.iter().map(|stride| stride.saturating_mul(item as isize)).collect();
+        let strides = strides_in_bytes(item, strides);
         Self::of_bytes(&buffer.as_bytes(), item, first.saturating_mul(item), shape, &strides)
     }
 

@@ -13,6 +13,7 @@ use crate::group::Traffic;
 
 /// Which neighbours on a grid a rank exchanges with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stencil {
     /// The two along each axis. The edges and corners of the halo stay as they are.
     Faces,

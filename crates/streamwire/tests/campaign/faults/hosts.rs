@@ -2,14 +2,13 @@
 //!
 //! Nothing in them can reach the machine's network, and they end with the processes that hold them.
 
+use std::error::Error;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
-
-use crate::Outcome;
 
 /// A shell that keeps namespaces alive until its stdin closes.
 struct Holder(Child);
@@ -38,6 +37,7 @@ impl Drop for Holder {
     }
 }
 
+/// They are 10.0.0.1 and up, each with its `eth0` on the switch.
 pub struct Hosts {
     switch: Holder,
     hosts: Vec<Holder>,
@@ -62,6 +62,12 @@ impl Hosts {
         Ok(Self { hosts: (0..count).map(host).collect::<io::Result<_>>()?, switch })
     }
 
+    /// The start of a command line that runs on `host`.
+    #[allow(dead_code, reason = "the command's tests share this file")]
+    pub fn on(&self, host: usize) -> String {
+        self.hosts[host].enter()
+    }
+
     /// For each host, what [`enter`] takes.
     pub fn doors(&self) -> impl Iterator<Item = String> {
         self.hosts.iter().map(|holder| holder.0.id().to_string())
@@ -78,7 +84,7 @@ impl Hosts {
 }
 
 /// Moves this process, which must have one thread, to a host.
-pub fn enter(door: &str) -> Outcome {
+pub fn enter(door: &str) -> Result<(), Box<dyn Error + Send + Sync>> {
     let holder = pidfd_open(Pid::from_raw(door.parse()?).ok_or("a door is a process")?, PidfdFlags::empty())?;
     let spaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK | ThreadNameSpaceType::MOUNT;
     Ok(move_into_thread_name_spaces(holder.as_fd(), spaces)?)
