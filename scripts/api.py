@@ -35,7 +35,9 @@ def rustdoc_folder() -> Path:
     """Write rustdoc's JSON. For the whole workspace, cargo reuses what `cargo doc` has compiled."""
     # Cargo has to see the flags, or it would take the HTML of a plain `cargo doc` for current JSON.
     rustdoc, flags = str(ROOT / "scripts/api-rust/rustdoc"), "-Z unstable-options --output-format json"
-    output("cargo", "doc", "--quiet", "--locked", "--workspace", "--no-deps", RUSTDOC=rustdoc, RUSTDOCFLAGS=flags)
+    output(
+        "cargo", "doc", "--quiet", "--locked", "--workspace", "--no-deps", RUSTDOC=rustdoc, RUSTDOCFLAGS=flags
+    )
     return TARGET / "doc"
 
 
@@ -116,7 +118,7 @@ def list_function(path: str, function: griffe.Function) -> Iterator[str]:
 
 
 def is_public(scope: griffe.Module | griffe.Class, member: griffe.Object | griffe.Alias) -> bool:
-    """Say whether programs may use a member. Only the package makes records, and wrappers of native objects."""
+    """Say whether programs may use a member. Only the package makes records, and wraps native objects."""
     if member.name == "__init__":
         wraps = any("_native." in str(parameter.annotation) for parameter in member.parameters)
         return not wraps and "dataclass" not in scope.labels

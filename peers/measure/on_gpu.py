@@ -166,4 +166,6 @@ def scaling_gpu() -> Section:
         return [f"{case}, {show_size(size)}", time(usual), time(more), Comparison(more, usual).spread()]
 
     rows = [row("A window of 640", size, 640, 1) for size in SIZES[:2]] + [row("8 threads", 16, 64, 8)]
-    return Section(["Case", "µs a message, from one thread with a window of 64", "In this case", "Ratio"], rows)
+    return Section(
+        ["Case", "µs a message, from one thread with a window of 64", "In this case", "Ratio"], rows
+    )

@@ -5,7 +5,7 @@ from .figures import Comparison, Figure, figure, on_a_line, time
 from .machine import MPICH, OPEN_MPI
 from .plot import Plot, show_size
 from .probes import KIB, MIB, SIZES, Probe, bench
-from .rows import Row, Section, beside, by_size, hop, line, versus
+from .rows import Row, Section, beside, by_size, line, versus
 
 
 def host() -> Section:
@@ -106,7 +106,13 @@ def thresholds() -> Section:
     def rows(setting: str, probe: Probe, sizes: list[int]) -> list[Row]:
         def row(size: int) -> Row:
             below, above = (figure(probe, f"{setting} {size} {side}") for side in (0, 1))
-            return [f"`{setting}`", show_size(size), time(below), time(above), Comparison(above, below).spread()]
+            return [
+                f"`{setting}`",
+                show_size(size),
+                time(below),
+                time(above),
+                Comparison(above, below).spread(),
+            ]
 
         return [row(size) for size in sizes]
 
@@ -138,4 +144,6 @@ def start_up() -> Section:
 
 
 def at_rest() -> Section:
-    return Section(["Case", "Of a core"], [["A rank that is blocked in `recv`", time(figure(p.REST, "share"), "%")]])
+    return Section(
+        ["Case", "Of a core"], [["A rank that is blocked in `recv`", time(figure(p.REST, "share"), "%")]]
+    )

@@ -44,7 +44,9 @@ def bench_figures(report: dict[str, Any]) -> dict[str, Any]:
             return {f"rate {row['bytes']}": 1e6 / row["messages_per_s"] for row in rows}
         case "matching":
             return {
-                f"{row['waiting']} {'any' if row['any_source'] else 'named'} {row['depth']}": row["us_per_message"]
+                f"{row['waiting']} {'any' if row['any_source'] else 'named'} {row['depth']}": row[
+                    "us_per_message"
+                ]
                 for row in rows
             }
         case "tune":

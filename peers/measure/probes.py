@@ -134,7 +134,14 @@ def startup(ranks: int) -> Probe:
 def scaling_mpi(kind: str, size: int, depth: int, rounds: int, callers: int | None = None) -> list[Probe]:
     def probe(setting: str, env: Env) -> Probe:
         def command(launcher: Launcher, executable: Words) -> Command:
-            words = [*executable, kind, size, depth, launcher.rounds or rounds, *([callers] if callers else [])]
+            words = [
+                *executable,
+                kind,
+                size,
+                depth,
+                launcher.rounds or rounds,
+                *([callers] if callers else []),
+            ]
             return launcher.mpirun(OPEN_MPI, False, 2, words, env, callers or 1)
 
         name = f"{OPEN_MPI} ({setting}), {kind} of {size} B, {depth} deep, from {callers or 1}"
@@ -176,7 +183,9 @@ def jacobi_nvshmem(ranks: int, cells: str) -> list[Probe]:
 
 def host_hops(mpi: str) -> list[Probe]:
     program = Program("hop_mpi_host.cpp", mpi)
-    return [hop(f"{mpi} ({name}), host hop", program, env, HOST_SIZES) for name, env in HOST_SETTINGS[mpi].items()]
+    return [
+        hop(f"{mpi} ({name}), host hop", program, env, HOST_SIZES) for name, env in HOST_SETTINGS[mpi].items()
+    ]
 
 
 GPU = bench("latency", rounds=GPU_ROUNDS)

@@ -51,12 +51,17 @@ def document(benchmark, **fields):
         (parse.bench, document("rate", results=[{"bytes": 16, "messages_per_s": 4e6}]), {"rate 16": 0.25}),
         (
             parse.bench,
-            document("matching", results=[{"waiting": "receives", "any_source": True, "depth": 9, "us_per_message": 2}]),
+            document(
+                "matching",
+                results=[{"waiting": "receives", "any_source": True, "depth": 9, "us_per_message": 2}],
+            ),
             {"receives any 9": 2},
         ),
         (
             parse.bench,
-            document("tune", results=[{"setting": "inline_limit", "times": [{"bytes": 16, "hop_us": [1, 2]}]}]),
+            document(
+                "tune", results=[{"setting": "inline_limit", "times": [{"bytes": 16, "hop_us": [1, 2]}]}]
+            ),
             {"inline_limit 16 0": 1, "inline_limit 16 1": 2},
         ),
         (parse.messages, "messages any 1000: 0.5000 us/message\n", {"messages any 1000": 0.5}),

@@ -95,7 +95,9 @@ def scene(tmp_path, monkeypatch):
     for name, target in {"examples": ROOT / "examples", "dgx2.xml": SERVER}.items():
         Path(name).symlink_to(target)
     Path("program.py").write_text(blocks("python")[0].code)
-    Path("solver").write_text("#!/bin/sh\nexec streamwire bench jacobi --size 16 --iterations 2 --memory host\n")
+    Path("solver").write_text(
+        "#!/bin/sh\nexec streamwire bench jacobi --size 16 --iterations 2 --memory host\n"
+    )
     Path("solver").chmod(0o755)
 
 

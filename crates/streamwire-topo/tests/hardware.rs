@@ -125,7 +125,7 @@ fn measured_figures_outlast_a_refresh() {
         live.links()
             .iter()
             .filter(|link| link.bandwidth.source == Source::Measured)
-            .copied()
+            .cloned()
             .collect::<Vec<_>>()
     };
     let before = measured(&live);

@@ -179,8 +179,8 @@ mod tests {
                 found.sort_unstable();
                 prop_assert_eq!(&found[..], expected);
                 if action == 0 {
-                    intervals.retain(|other| other.end % 3 > 0);
-                    all.retain(|(_, other)| other.end % 3 > 0);
+                    intervals.retain(|other: &Range<usize>| !other.end.is_multiple_of(3));
+                    all.retain(|(_, other)| !other.end.is_multiple_of(3));
                 } else if action < 10 && !all.is_empty() {
                     let (key, range) = all.swap_remove(which.index(all.len()));
                     prop_assert_eq!(intervals.remove(key), range);

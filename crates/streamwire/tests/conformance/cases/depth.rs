@@ -87,5 +87,5 @@ fn one_part_among_thousands_is_busy(rank: &Rank) -> Outcome {
     assert_fails(rank.send(&whole.slice(3999..4001)?, rank.peer(), 0), &[ErrorKind::Busy], "irecv");
     drop(open);
     whole.write()?.fill(0);
-    Ok(rank.side.meet()?)
+    rank.side.meet()
 }
