@@ -4,6 +4,9 @@
 // call, but only one at a time on a sw_request_t or a receipt. A buffer is a pointer and a number of bytes, in host or
 // device memory. It must stay valid, and free of conflicting use, until its transfer is over.
 //
+// Later releases add functions and constants. A struct grows only if it has a struct_size, which you set, or into its
+// reserved words.
+//
 // Generated from crates/streamwire-c by scripts/header. Do not edit.
 
 #ifndef STREAMWIRE_H
@@ -315,6 +318,8 @@ typedef struct {
   uint64_t received;
   // Their bytes.
   uint64_t received_bytes;
+  // Zeros, kept for later releases.
+  uint64_t reserved[5];
 } sw_counter_t;
 
 // Success.
@@ -481,8 +486,8 @@ sw_result_t sw_accept(const sw_listener_t *listener, double seconds, sw_comm_t *
 // handle still has to be freed.
 sw_result_t sw_listener_close(const sw_listener_t *listener);
 
-// Closes a listener that no thread is using, and gives up its handle, which may be NULL.
-sw_result_t sw_listener_free(sw_listener_t *listener);
+// Closes a listener that no thread is using, which may be NULL, and sets it to NULL.
+sw_result_t sw_listener_free(sw_listener_t **listener);
 
 // Makes a communicator in which this end is rank 1, and rank 0 is the program that listens at `address`. It waits for
 // that to exist and to accept, for at most the setting init_timeout. The secret is as for sw_listen, and the GPU as

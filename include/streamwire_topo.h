@@ -2,7 +2,8 @@
 // It needs no communicator. Placement (sw_compute_*, sw_plan_* and sw_topo_place) is experimental.
 //
 // Errors are those of streamwire.h. A node or link is named by its index. A struct that a call gives out is the
-// library's, and is read-only. Threads may share a handle in calls that take it as const.
+// library's, and is read-only. Threads may share a handle in calls that take it as const. Later releases may add
+// fields to the structs that say so, and words to the lists of kinds, sources, policies and formats.
 //
 // Generated from crates/streamwire-c/src/topo by scripts/header. Do not edit.
 
@@ -122,7 +123,7 @@ typedef struct {
   double work;
   // The bytes that it keeps on each of its devices, beside the buffers of its flows.
   uint64_t memory;
-  // The features that its devices must have, such as "gpu".
+  // The features that its devices must have, such as "gpu". It is `requires` elsewhere, which C++ reserves.
   const char *const *features;
   // How many those are.
   size_t feature_count;
@@ -271,8 +272,8 @@ sw_result_t sw_topo_format(const sw_topo_t *topo, const char *format, char **tex
 // Frees a text of sw_topo_format or sw_plan_format, or does nothing with NULL.
 void sw_topo_free_text(char *text);
 
-// Frees a graph, or does nothing with NULL.
-void sw_topo_free(sw_topo_t *topo);
+// Frees a graph, which may be NULL, and sets it to NULL.
+sw_result_t sw_topo_free(sw_topo_t **topo);
 
 // A node, or NULL past the last. Like links and notes, it lasts until the graph is refreshed, measured or freed.
 const sw_topo_node_t *sw_topo_node(const sw_topo_t *topo, size_t index);
@@ -309,8 +310,8 @@ sw_result_t sw_topo_shared_links(const sw_topo_t *topo,
                                  size_t capacity,
                                  size_t *count);
 
-// Frees a route, or does nothing with NULL.
-void sw_topo_route_free(sw_topo_route_t *route);
+// Frees a route, which may be NULL, and sets it to NULL.
+sw_result_t sw_topo_route_free(sw_topo_route_t **route);
 
 // Says where the pages of a range are to come from when they are first written. With the policy "strict" the memories
 // are filled in turn, with "preferred" any other follows those, and with "interleaved" pages go to each in turn.
@@ -360,8 +361,8 @@ sw_result_t sw_compute_add_flow(sw_compute_t *compute, const sw_flow_t *flow);
 // Adds a test that the devices of a stage must pass.
 sw_result_t sw_compute_restrict(sw_compute_t *compute, const char *stage, sw_predicate_t predicate, void *user_data);
 
-// Frees a graph, or does nothing with NULL.
-void sw_compute_free(sw_compute_t *compute);
+// Frees a graph, which may be NULL, and sets it to NULL.
+sw_result_t sw_compute_free(sw_compute_t **compute);
 
 // Finds the plan with which all of the graphs, running together, finish soonest. SW_ERROR_IMPOSSIBLE names the
 // constraint that none meets.
@@ -371,8 +372,8 @@ sw_result_t sw_topo_place(const sw_topo_t *topo, sw_compute_t *const *graphs, si
 // sw_topo_free_text.
 sw_result_t sw_plan_format(const sw_plan_t *plan, const sw_topo_t *topo, const char *format, char **text);
 
-// Frees a plan, or does nothing with NULL.
-void sw_plan_free(sw_plan_t *plan);
+// Frees a plan, which may be NULL, and sets it to NULL.
+sw_result_t sw_plan_free(sw_plan_t **plan);
 
 #ifdef __cplusplus
 }  // extern "C"
