@@ -41,6 +41,7 @@ LAYOUT = "not contiguous"
 
 # The expected paths hold under these. `device` gives each rank of a host its own GPU.
 SETTINGS = {"DEVICE": "auto", "ENGINE": "auto", "LINK": "auto", "PROGRESS": "fast", "EAGER_LIMIT": "16K"}
+SETTINGS |= {"INLINE_LIMIT": "1K", **{f"DIRECT_FROM_{memory}": "0" for memory in ("HOST", "ALLOC", "DEVICE")}}
 # The status of a launcher that has not met the other node, or has lost it.
 NO_NODE = 125
 

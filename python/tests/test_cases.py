@@ -25,7 +25,9 @@ def outcomes(session, name):
     ]
     titles = [one["title"] for one in selected if one["name"] == name]
     try:
-        return sw.spawn(run_cases, 2, [name, titles], env=KITS[name].env, timeout=300)
+        # So that the cases reach the direct path with short messages.
+        env = {"STREAMWIRE_DIRECT_FROM_HOST": "0", **KITS[name].env}
+        return sw.spawn(run_cases, 2, [name, titles], env=env, timeout=300)
     except sw.Error as error:
         return error
 

@@ -176,7 +176,7 @@ fn matching_has_each_kind_of_wait_at_each_depth() {
 fn tune_fits_the_thresholds_that_matter_on_the_path() {
     for (how, settings) in [
         ("", json!(["inline_limit", "direct_from_host", "direct_from_alloc"])),
-        ("--threads", json!(["inline_limit", "direct_from_host", "direct_from_alloc"])),
+        ("--threads", json!(["inline_limit", "direct_from_alloc"])),
         ("STREAMWIRE_SINGLE_COPY=off", json!(["inline_limit", "direct_from_alloc"])),
         ("STREAMWIRE_LINK=ucx", json!(["zero_copy_from"])),
         ("STREAMWIRE_PROGRESS=strict STREAMWIRE_EAGER_LIMIT=0", json!([])),

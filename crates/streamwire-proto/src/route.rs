@@ -259,9 +259,12 @@ impl Policy {
         Self { eager_limit, strict, inline_limit: u64::MAX, direct_from: [0; 3] }
     }
 
-    /// The buffer as one that is not to be lent, if staging it is faster.
-    pub fn preferred(self, local: Local) -> Local {
-        let is_short = local.len < self.direct_from[local.memory as usize];
+    /// The buffer as one that is not to be lent, if staging it is faster. Within a process, pageable memory is
+    /// reached with no system call, as shared memory is.
+    pub fn preferred(self, local: Local, same_process: bool) -> Local {
+        let memory =
+            if same_process && local.memory == Memory::Pageable { Memory::Shared } else { local.memory };
+        let is_short = local.len < self.direct_from[memory as usize];
         Local {
             lendable: local.lendable.and(if is_short { Err(Reason::Threshold) } else { Ok(()) }),
             ..local

@@ -133,9 +133,9 @@ pub struct Config {
     pub eager_limit: u64,
     /// A host message of at most this many bytes travels in its envelope, which holds up to 1 KiB.
     pub inline_limit: u64,
-    /// A shorter message from ordinary host memory is staged, even if it could go direct.
+    /// A shorter message from ordinary host memory to another process is staged, even if it could go direct.
     pub direct_from_host: u64,
-    /// The same for host memory from [`Comm::alloc`](crate::Comm::alloc).
+    /// The same for host memory from [`Comm::alloc`](crate::Comm::alloc), and for any host memory within a process.
     pub direct_from_alloc: u64,
     /// The same for device memory, at whichever end calls first.
     pub direct_from_device: u64,
@@ -184,8 +184,8 @@ impl Default for Config {
             // What one block copies in one pass.
             eager_limit: 16 << 10,
             inline_limit: 1 << 10,
-            direct_from_host: 0,
-            direct_from_alloc: 0,
+            direct_from_host: 256 << 10,
+            direct_from_alloc: 64 << 10,
             direct_from_device: 0,
             zero_copy_from: 64 << 10,
             staging_limit: 1 << 30,

@@ -78,6 +78,7 @@ impl Threshold {
                 shorter.route(MemoryKind::Host, MemoryKind::Host, bytes).send_first == Path::Inline
             }
             Self::Direct(MemoryKind::Device) if !has_gpu => false,
+            Self::Direct(MemoryKind::Host) if longer.link() == "same process" => false,
             Self::Direct(kind) => longer.route(kind, kind, bytes).send_first == Path::Direct,
             Self::ZeroCopy => longer.link() == "UCX" && bytes as u64 > eager,
         };

@@ -110,12 +110,18 @@ proptest! {
 
     #[test]
     fn a_threshold_only_ever_turns_a_direct_message_into_a_staged_one(
-        policy in policy(), reach in reach(), send in local(), posted: bool,
+        policy in policy(), reach in reach(), send in local(), posted: bool, same_process: bool,
     ) {
         let plain = policy.offer(reach, send, posted).path;
-        let is_turned = plain == Path::Direct && send.len < policy.direct_from[send.memory as usize];
+        let [host, alloc, device] = policy.direct_from;
+        let threshold = match send.memory {
+            Memory::Pageable if !same_process => host,
+            Memory::Device => device,
+            _ => alloc,
+        };
+        let is_turned = plain == Path::Direct && send.len < threshold;
         let expected = if is_turned { Path::Staged(Reason::Threshold) } else { plain };
-        prop_assert_eq!(policy.offer(reach, policy.preferred(send), posted).path, expected);
+        prop_assert_eq!(policy.offer(reach, policy.preferred(send, same_process), posted).path, expected);
     }
 
     #[test]

@@ -104,8 +104,9 @@ impl Paths {
     /// The path of a message of `nbytes` that a thread sends to a receive of the same length. On a stream, what
     /// would be inline is staged.
     pub fn route(&self, from: MemoryKind, to: MemoryKind, nbytes: usize) -> Route {
-        let Self { policy, reach, .. } = *self;
-        let [sender, receiver] = [from, to].map(|kind| policy.preferred(kind.local(nbytes as u64)));
+        let Self { policy, reach, same_process, .. } = *self;
+        let [sender, receiver] =
+            [from, to].map(|kind| policy.preferred(kind.local(nbytes as u64), same_process));
         if sender.memory != Memory::Device && policy.inlines(reach, sender.len) {
             return Route { send_first: Path::Inline, receive_first: Path::Inline };
         }

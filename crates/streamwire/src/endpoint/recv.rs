@@ -114,7 +114,7 @@ impl State {
             if let Some(rank) = self.silence(endpoint, &entry.group, pattern.source) {
                 return Err(self.loss(rank).into());
             }
-            let transfer = match self.as_first(endpoint, entry.local()) {
+            let transfer = match self.as_first(endpoint, entry.local(), false) {
                 local if local.memory == Memory::Device => {
                     let mut landings = endpoint.policy.landings(entry.reach, local);
                     // Not for a wildcard, whose sender might be one that would try to map it.

@@ -167,9 +167,9 @@ impl State {
     }
 
     /// The buffer of an end that opens a window.
-    pub fn as_first(&self, endpoint: &Endpoint, local: Local) -> Local {
+    pub fn as_first(&self, endpoint: &Endpoint, local: Local, same_process: bool) -> Local {
         if self.stock.can_spare(local.len, &endpoint.config) {
-            endpoint.policy.preferred(local)
+            endpoint.policy.preferred(local, same_process)
         } else {
             local
         }
@@ -184,7 +184,7 @@ impl State {
         attended: Option<bool>,
     ) -> Result<Routed, Stall> {
         let stuck = entry.alone && entry.form.blocking && peer.rank == endpoint.rank && attended.is_none();
-        let local = self.as_first(endpoint, entry.local());
+        let local = self.as_first(endpoint, entry.local(), peer.same_process);
         let local = Local { lendable: if stuck { Err(Reason::ToSelf) } else { local.lendable }, ..local };
         let offer = endpoint.policy.offer(peer.reach, local, attended.is_some());
         let direct = offer.path == Path::Direct;

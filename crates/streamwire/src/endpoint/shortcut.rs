@@ -72,7 +72,8 @@ impl State {
         bytes: &[u8],
     ) -> Option<Path> {
         let memory = peer.memory.as_ref().filter(|_| local.len <= SHORT)?;
-        let path = endpoint.policy.offer(peer.reach, self.as_first(endpoint, local), false).path;
+        let path =
+            endpoint.policy.offer(peer.reach, self.as_first(endpoint, local, peer.same_process), false).path;
         if path == Path::Direct {
             return None;
         }

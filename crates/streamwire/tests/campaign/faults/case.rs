@@ -172,6 +172,9 @@ impl Case {
         config.single_copy = dice.u32(..5) != 0;
         config.progress = if dice.u32(..8) == 0 { Progress::Strict } else { Progress::Fast };
         config.zero_copy = if dice.u32(..3) == 0 { ZeroCopy::On } else { ZeroCopy::Auto };
+        if dice.u32(..3) != 0 {
+            (config.direct_from_host, config.direct_from_alloc) = (0, 0);
+        }
         Ok(config)
     }
 }

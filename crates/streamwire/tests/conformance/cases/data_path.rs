@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_receive_takes_whatever_comes).data_path(),
         case!(small_sends_may_be_received_in_reverse).data_path(),
         case!(an_isend_moves_before_its_wait).data_path(),
+        case!(all_lengths).named("thresholds_may_be_the_defaults").configure(default_thresholds),
         case!(all_lengths).named("thresholds_may_be_zero").configure(thresholds::<0>),
         case!(all_lengths).named("thresholds_may_be_anywhere").configure(thresholds::<32768>),
         case!(all_lengths).named("thresholds_may_be_huge").configure(thresholds::<{ 1 << 50 }>),
@@ -35,6 +36,11 @@ pub fn cases() -> Vec<Case> {
 fn thresholds<const BYTES: u64>(config: &mut Config) {
     (config.direct_from_host, config.direct_from_alloc, config.direct_from_device) = (BYTES, BYTES, BYTES);
     (config.inline_limit, config.zero_copy_from) = (BYTES, BYTES);
+}
+
+fn default_thresholds(config: &mut Config) {
+    let Config { direct_from_host, direct_from_alloc, .. } = Config::default();
+    (config.direct_from_host, config.direct_from_alloc) = (direct_from_host, direct_from_alloc);
 }
 
 fn all_lengths(rank: &Rank) -> Outcome {

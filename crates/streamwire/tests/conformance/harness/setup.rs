@@ -78,6 +78,8 @@ impl Setup {
         config.device = if self.gpu() { Device::Auto } else { Device::None };
         config.engine = self.engine.unwrap_or(Engine::Auto);
         (config.progress, config.single_copy) = (self.progress, self.single_copy);
+        // So that the cases reach the direct path with short messages.
+        (config.direct_from_host, config.direct_from_alloc) = (0, 0);
         match self.network {
             Network::None => {}
             Network::All => config.link = Link::Ucx,
