@@ -54,7 +54,7 @@ class Launcher:
 
     def python_over_mpi(self, gpu: bool, python: Path, words: Words, env: Env) -> Command:
         # mpi4py's wheel works with several MPIs, and loads the one that it is given.
-        if library := self.machine.mpi(OPEN_MPI).library("libmpi.so"):
+        if library := self.machine.mpi(OPEN_MPI).library("libmpi.so.40"):
             env = {"MPI4PY_LIBMPI": str(library), **env}
         return self.mpirun(OPEN_MPI, gpu, 2, [python, *words], env)
 
