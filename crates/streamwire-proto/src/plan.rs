@@ -5,7 +5,7 @@ use crate::slot::UP;
 use crate::step::Place::{Bounce, Buffer, Window};
 use crate::step::Signal::{Done, Ready, Relay};
 use crate::step::Step::{Deliver, Raise, Share, Transmit, Wait};
-use crate::step::{Place, Span, Step, Steps, chunks, delivered};
+use crate::step::{Place, Span, Step, Steps, chunks, delivered, slices};
 
 /// The processor that touches an operation's own buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,9 +71,11 @@ impl Plan {
                 plan.announce.push(Raise(Ready, UP));
                 plan.finish.push(Wait(Done, UP));
             }
-            _ => {
-                for (span, value) in spans(offer.memory, len, len) {
-                    plan.outbound().extend_from_slice(&[copy(Buffer, Window, span), Raise(Ready, value)]);
+            (_, worker) => {
+                let stage = |(span, value)| [copy(Buffer, Window, span), Raise(Ready, value)];
+                match worker {
+                    Worker::Cpu => plan.cpu.extend(slices(len).flat_map(stage)),
+                    Worker::Gpu => plan.announce.extend(spans(offer.memory, len, len).flat_map(stage)),
                 }
             }
         }
@@ -123,9 +125,11 @@ impl Plan {
             }
             first.extend(direct.then_some(Raise(Done, UP)));
         } else if !direct {
-            let steps = if plan.worker == Worker::Gpu { &mut plan.finish } else { &mut plan.cpu };
-            for (span, value) in spans(offer.memory, len, len) {
-                steps.extend_from_slice(&[Wait(Ready, value), copy(Window, Buffer, span)]);
+            let unstage = |(span, value)| [Wait(Ready, value), copy(Window, Buffer, span)];
+            match (plan.worker, offer.memory) {
+                (Worker::Gpu, via) => plan.finish.extend(spans(via, len, len).flat_map(unstage)),
+                (Worker::Cpu, Memory::Shared) => plan.cpu.extend(slices(len).flat_map(unstage)),
+                (Worker::Cpu, _) => plan.cpu.extend(chunks(len, len).flat_map(unstage)),
             }
         } else if plan.worker == Worker::Gpu {
             plan.moves.extend_from_slice(&[

@@ -12,6 +12,8 @@ use crate::slot::UP;
 pub const MAX_CHUNKS: u64 = 16;
 /// A chunk costs each end a few driver calls, about as long as a copy of this size over PCIe.
 const MIN_CHUNK: u64 = 512 << 10;
+/// A slice costs a CPU only a flag, which takes a fifth as long as a copy of this size between two cores' caches.
+const MIN_SLICE: u64 = 16 << 10;
 
 /// A flag of a transfer. The [slot](crate::slot::Slot) explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,7 +100,16 @@ pub fn is_landed(done: u64) -> bool {
 /// Cuts the first `len` bytes of a `whole` into chunks, each with the flag value that stands for it. There is at
 /// least one, and the last one's value is [`UP`].
 pub fn chunks(len: u64, whole: u64) -> impl Iterator<Item = (Span, u64)> {
-    let size = chunk_size(whole);
+    cut(len, chunk_size(whole))
+}
+
+/// Like [`chunks`], for a CPU at either end of staging in host memory. It cuts a lone chunk finer, so that two CPUs
+/// overlap their copies. The ends need not agree: the value of a lone chunk is [`UP`], which stands for every slice.
+pub fn slices(len: u64) -> impl Iterator<Item = (Span, u64)> {
+    cut(len, if len <= MIN_CHUNK { share(len).max(MIN_SLICE) } else { chunk_size(len) })
+}
+
+fn cut(len: u64, size: u64) -> impl Iterator<Item = (Span, u64)> {
     let count = len.div_ceil(size).max(1);
     (0..count).map(move |index| {
         let span = Span { offset: index * size, len: size.min(len - index * size) };
@@ -107,7 +118,11 @@ pub fn chunks(len: u64, whole: u64) -> impl Iterator<Item = (Span, u64)> {
 }
 
 fn chunk_size(whole: u64) -> u64 {
-    whole.div_ceil(MAX_CHUNKS).next_multiple_of(4096).max(MIN_CHUNK)
+    share(whole).max(MIN_CHUNK)
+}
+
+fn share(whole: u64) -> u64 {
+    whole.div_ceil(MAX_CHUNKS).next_multiple_of(4096)
 }
 
 /// The flag value that stands for the [`chunks`] which lie wholly within the first `len` bytes of a `whole`.

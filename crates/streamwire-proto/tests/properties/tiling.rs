@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use streamwire_proto::slot::UP;
-use streamwire_proto::step::{MAX_CHUNKS, Pieces, Span, chunks};
+use streamwire_proto::step::{MAX_CHUNKS, Pieces, Span, chunks, slices};
 
 use crate::seeded;
 
@@ -41,6 +41,18 @@ proptest! {
         let capacity = len + spare;
         for (sent, received) in chunks(len, capacity).zip(chunks(capacity, capacity)) {
             prop_assert!(sent == received || (sent.1 == UP && sent.0.offset == received.0.offset));
+        }
+    }
+
+    #[test]
+    fn no_flag_value_promises_more_bytes_to_one_end_than_to_the_other(len in length(24)) {
+        let cuts = [slices(len).collect::<Vec<_>>(), chunks(len, len).collect()];
+        prop_assert_eq!(end_of(cuts[0].iter().map(|(span, _)| *span)), Some(len));
+        for (raised, awaited) in [(0, 0), (0, 1), (1, 0)] {
+            for (written, value) in &cuts[raised] {
+                let mut admitted = cuts[awaited].iter().filter(|(_, wanted)| wanted <= value);
+                prop_assert!(admitted.all(|(read, _)| read.range().end <= written.range().end));
+            }
         }
     }
 

@@ -252,6 +252,37 @@ impl Comm {
         self.endpoint().start_one(call, &self.group, item)
     }
 
+    /// Checks a message's peer, and transfers it if it is short and needs no operation.
+    #[inline]
+    fn transfer_at_once(&self, call: &Call<'_>, item: &Item<'_>) -> Result<Option<Status>> {
+        let Source::Rank(rank) = item.peer else { return Ok(None) };
+        let (rank, endpoint) = (self.job_rank(call.name, rank)?, self.endpoint());
+        let (Some(bytes), None) = (&item.argument, call.stream) else { return Ok(None) };
+        let status = match item.tag.filter(|_| item.sends) {
+            Some(tag) => endpoint.send_at_once(call.context, rank, tag, bytes),
+            None => endpoint.receive_at_once(call.context, rank as usize, item.tag, bytes, call.blocking),
+        };
+        Ok(status.map(|status| self.group.status(status)))
+    }
+
+    /// Like [`Self::start_one`], by the shortest way.
+    fn start_soon<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<Ticket> {
+        match self.transfer_at_once(&call, &item)? {
+            Some(status) => Ok(Ticket::Over(Ok(status))),
+            None => self.start_one(call, item),
+        }
+    }
+
+    /// The same for a thread's own call. Reading the clock takes a tenth of a short hop, so that comes second.
+    #[inline]
+    fn start_on_host(&self, name: &'static str, blocking: bool, item: Item<'_>) -> Result<Ticket> {
+        let untimed = Call { name, stream: None, blocking, deadline: None, context: self.context };
+        match self.transfer_at_once(&untimed, &item)? {
+            Some(status) => Ok(Ticket::Over(Ok(status))),
+            None => self.start_one(self.call(name, None, blocking), item),
+        }
+    }
+
     /// Makes a blocking call, and returns what `finish` makes of the tickets of its receives, or else the first
     /// error. The sends come first.
     fn start_many<'a, T>(
@@ -280,19 +311,7 @@ impl Comm {
     ///
     /// Up to the eager limit, that does not depend on the receiver.
     pub fn send<'a>(&self, data: impl Into<SendBuf<'a>>, to: impl Into<Destination>, tag: u32) -> Result<()> {
-        self.send_as(self.call("send", None, true), sending(data, to, tag))
-    }
-
-    /// Makes a blocking send.
-    #[inline]
-    fn send_as<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<()> {
-        if let (Some(data), Source::Rank(rank), Some(tag), None) =
-            (&item.argument, item.peer, item.tag, call.stream)
-            && self.endpoint().send_at_once(call.context, self.job_rank(call.name, rank)?, tag, data)
-        {
-            return Ok(());
-        }
-        self.start_one(call, item)?.conclude(call.stream)
+        self.start_on_host("send", true, sending(data, to, tag))?.conclude(None)
     }
 
     /// Receives a message. A shorter one leaves the rest of the buffer as it was.
@@ -302,27 +321,9 @@ impl Comm {
         from: impl Into<Source>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        self.recv_as(self.call("recv", None, true), receiving(into, from, tag))
-    }
-
-    /// Makes a thread's blocking receive.
-    #[inline]
-    fn recv_as<'a>(&self, call: Call<'a>, item: Item<'a>) -> Result<Status> {
-        if let Some(status) = self.take_at_once(&call, &item)? {
-            return Ok(status);
-        }
-        let source = if let Source::Rank(rank) = item.peer { Some(self.member(rank) as usize) } else { None };
-        self.start_one(call, item)?.wait(source)
-    }
-
-    /// Checks the source of a receive, and takes a short message that needs no operation.
-    #[inline]
-    fn take_at_once(&self, call: &Call<'_>, item: &Item<'_>) -> Result<Option<Status>> {
-        let Source::Rank(rank) = item.peer else { return Ok(None) };
-        let rank = self.job_rank(call.name, rank)? as usize;
-        let (Some(into), None) = (&item.argument, call.stream) else { return Ok(None) };
-        let status = self.endpoint().receive_at_once(call.context, rank, item.tag, into);
-        Ok(status.map(|status| self.group.status(status)))
+        let from = from.into();
+        let ticket = self.start_on_host("recv", true, receiving(into, from, tag))?;
+        ticket.wait(if let Source::Rank(rank) = from { Some(self.member(rank) as usize) } else { None })
     }
 
     /// Starts a send. See [`Self::scope`] for borrowed memory.
@@ -332,7 +333,7 @@ impl Comm {
         to: impl Into<Destination>,
         tag: u32,
     ) -> Result<Request<'static>> {
-        Request::new(self, self.start_one(self.call("isend", None, false), sending(data, to, tag))?, true)
+        Request::new(self, self.start_on_host("isend", false, sending(data, to, tag))?, true)
     }
 
     /// Starts a receive. See [`Self::scope`] for borrowed memory.
@@ -342,7 +343,7 @@ impl Comm {
         from: impl Into<Source>,
         tag: impl Into<TagFilter>,
     ) -> Result<Request<'static>> {
-        Request::new(self, self.start_one(self.call("irecv", None, false), receiving(into, from, tag))?, true)
+        Request::new(self, self.start_on_host("irecv", false, receiving(into, from, tag))?, true)
     }
 
     /// Sends and receives any number of messages at once, each given as `(buffer, peer, tag)`, and returns the

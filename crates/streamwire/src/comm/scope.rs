@@ -50,7 +50,7 @@ impl Comm {
 
 impl<'env> Scope<'env> {
     fn start(&self, name: &'static str, item: Item<'env>) -> Result<Request<'_>> {
-        let mut ticket = self.comm.start_one(self.comm.call(name, None, false), item)?;
+        let mut ticket = self.comm.start_on_host(name, false, item)?;
         if let Ticket::Pending(handle) = &mut ticket {
             let mut keepers = self.keepers.lock();
             if keepers.len() == keepers.capacity() {

@@ -4,7 +4,7 @@
 use streamwire_proto::bell::Urgency;
 use streamwire_proto::board::Receiver;
 use streamwire_proto::key::{Key, Pattern};
-use streamwire_proto::ring::{Body, Envelope};
+use streamwire_proto::ring::{Body, Envelope, Ring};
 use streamwire_proto::route::{Local, Memory, Path};
 use streamwire_proto::slot::UP;
 
@@ -60,6 +60,10 @@ impl State {
             && self.unreported.is_empty()
             && self.tracer.is_none()
             && self.channel(peer.rank).fate == Fate::Alive
+    }
+
+    fn may_have(&self, pattern: Pattern, ring: &Ring) -> bool {
+        self.posted_receives == 0 && !ring.is_empty() || self.unexpected.find(pattern).is_some()
     }
 
     /// Stages all of a message before it announces it, if it is short and is to be staged. Returns its path.
@@ -146,17 +150,18 @@ impl Endpoint {
         self.peer(rank.try_into().ok()?).map(|peer| &**peer).filter(|peer| peer.memory.is_some())
     }
 
-    /// Says whether the message is sent.
-    pub fn send_at_once(&self, context: u32, rank: u32, tag: u32, data: &Argument<'_>) -> bool {
-        let (Some(peer), Some(data)) = (self.peer(rank), &AtHand::of(data, false)) else { return false };
+    /// Returns its status if the message is sent.
+    pub fn send_at_once(&self, context: u32, rank: u32, tag: u32, data: &Argument<'_>) -> Option<Status> {
+        let (peer, data) = (self.peer(rank)?, AtHand::of(data, false)?);
         let (key, len) = (Key { context, source: self.rank, tag }, data.local.len);
         // SAFETY: these bytes are borrowed or leased, and their elements have no padding.
         let bytes = unsafe { std::slice::from_raw_parts(data.address as *const u8, len as usize) };
+        let status = |path| Status { source: Some(self.rank as usize), tag, nbytes: bytes.len(), path };
         if peer.memory.is_none() {
-            return self.transmit_at_once(peer, key, bytes);
+            return self.transmit_at_once(peer, key, bytes).then(|| status(peer.staged()));
         }
         if len > SHORT {
-            return false;
+            return None;
         }
         let mut state = self.state.lock();
         let path = if !state.is_calm(peer) {
@@ -166,7 +171,7 @@ impl Endpoint {
         } else {
             state.stage_whole(self, peer, key, data.local, bytes)
         };
-        path.inspect(|&path| state.count(peer.rank, true, path, len)).is_some()
+        path.inspect(|&path| state.count(peer.rank, true, path, len)).map(status)
     }
 
     fn transmit_at_once(&self, peer: &Peer, key: Key, bytes: &[u8]) -> bool {
@@ -184,17 +189,24 @@ impl Endpoint {
         true
     }
 
-    /// Takes a short message that is all here or comes within moments. The receive is not posted meanwhile.
+    /// Takes a short message that is all here or, if the call `waits`, comes within moments. The receive is not
+    /// posted meanwhile.
     pub fn receive_at_once(
         &self,
         context: u32,
         rank: usize,
         tag: Option<u32>,
         into: &Argument<'_>,
+        waits: bool,
     ) -> Option<Status> {
-        let (peer, into) = (self.neighbour(rank)?, AtHand::of(into, true)?);
+        let peer = self.neighbour(rank)?;
         let (ring, pattern) =
             (self.shared.ring_from(peer.rank), Pattern { context, source: Some(peer.rank), tag });
+        // A lease among many costs more than this look.
+        if !waits && !self.state.lock().may_have(pattern, ring) {
+            return None;
+        }
+        let into = AtHand::of(into, true)?;
         let take = |envelope: &Envelope, inline: &dyn Fn(&mut [u8])| {
             let len = Some(envelope.len as usize).filter(|_| envelope.len <= into.local.len)?;
             // SAFETY: at least this many bytes are mutably borrowed or leased, and their elements may hold any bits.
@@ -206,7 +218,7 @@ impl Endpoint {
             ring.count_received();
             Some(status_of(envelope))
         };
-        for last_look in [false, true] {
+        for last_look in [!waits, true] {
             let mut state = self.state.lock();
             if !state.is_calm(peer) {
                 break;

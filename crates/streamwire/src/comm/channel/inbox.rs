@@ -156,13 +156,13 @@ impl Channel {
 
     fn wait_for_label(&self, call: &Call<'_>) -> Result<Message> {
         let mut label = [0; INLINE_LIMIT];
-        let at_once = self.comm.take_at_once(call, &receiving(&mut label, self.peer, self.id))?;
+        let at_once = self.comm.transfer_at_once(call, &receiving(&mut label, self.peer, self.id))?;
         let status = match at_once {
             Some(status) => status,
             None => {
                 self.probe(call, self.id)?;
                 let item = receiving(&mut label, self.peer, self.id);
-                undisturbed(|| self.comm.recv_as(Call { deadline: None, ..*call }, item))?
+                undisturbed(|| self.comm.start_soon(Call { deadline: None, ..*call }, item)?.wait(None))?
             }
         };
         Ok(Message::of_label(&label[..status.nbytes]))

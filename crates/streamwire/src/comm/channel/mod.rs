@@ -136,7 +136,8 @@ impl Channel {
         label[..MANIFEST].copy_from_slice(bytemuck::bytes_of(&manifest));
         label[MANIFEST..][..carried.len()].copy_from_slice(carried);
         let call = self.call(SEND, Traffic::Label, None);
-        comm.send_as(call, sending(&label[..MANIFEST + carried.len()], self.peer, self.id))?;
+        comm.start_soon(call, sending(&label[..MANIFEST + carried.len()], self.peer, self.id))?
+            .conclude(call.stream)?;
 
         for ((data, stream), part) in parts.into_iter().zip(0..) {
             let call = Call { deadline: call.deadline, ..self.call(SEND, Traffic::Part, stream) };
@@ -161,7 +162,7 @@ impl Channel {
             }
             return undisturbed(|| ticket.conclude(None));
         }
-        self.comm.send_as(call, sending(data, self.peer, tag))
+        self.comm.start_soon(call, sending(data, self.peer, tag))?.conclude(call.stream)
     }
 
     /// Drops a parcel's remaining parts now, where dropping the parcel leaves that to the next receive.
@@ -190,7 +191,7 @@ impl Channel {
             let Some(tag) = self.shared.litter.lock().pop_front() else { return Ok(()) };
             // It is truncated, which drops it, or has failed at the sender.
             let dropped = undisturbed(|| {
-                self.comm.recv_as(self.lasting(None), receiving(&mut [0u8; 0], self.peer, tag))
+                self.comm.start_soon(self.lasting(None), receiving(&mut [0u8; 0], self.peer, tag))?.wait(None)
             });
             if let Err(error) = dropped
                 && matches!(self.announced(tag), Ok(Some(_)))

@@ -169,7 +169,7 @@ impl Channel {
         }
         let tag = message.manifest.tag(part);
         let item = receiving(into, self.peer, tag);
-        if let Some(status) = self.comm.take_at_once(&call, &item)? {
+        if let Some(status) = self.comm.transfer_at_once(&call, &item)? {
             message.left.start += 1;
             return Ok(Receipt(Ok(status)));
         }
