@@ -124,7 +124,7 @@ def thresholds() -> Section:
             *rows("inline_limit", shared, [256, 512, KIB]),
             *rows("direct_from_host", shared, [32 * KIB, 128 * KIB, 256 * KIB, MIB]),
             *rows("direct_from_alloc", shared, [32 * KIB, 64 * KIB]),
-            *rows("zero_copy_from", over_tcp, [64 * KIB, 4 * MIB]),
+            *rows("zero_copy_from", over_tcp, [64 * KIB, MIB, 4 * MIB]),
         ],
     )
 

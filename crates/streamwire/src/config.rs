@@ -78,7 +78,7 @@ choice! {
 choice! {
     /// Whether long messages go by UCX's rendezvous protocol, in which the receiver fetches them.
     ZeroCopy {
-        /// Where UCX has an RDMA device.
+        /// Where UCX has an RDMA device, and otherwise from 2 MiB on a rank with no GPU.
         Auto = "auto",
         /// Always.
         On = "on",

@@ -68,15 +68,19 @@ impl Opening {
         let whereabouts =
             format!("{} ({})", config.host.clone().unwrap_or_else(host_name), interfaces(&transports));
         let contact = Contact { address: worker.address()?, whereabouts, peer_timeout: config.peer_timeout };
-        let zero_copy =
-            config.zero_copy == ZeroCopy::On || config.zero_copy == ZeroCopy::Auto && has_rdma(&transports);
-        Ok(Self {
-            worker,
-            context,
-            gpudirect,
-            zero_copy_from: zero_copy.then_some(config.zero_copy_from),
-            contact,
-        })
+        let zero_copy_from = zero_copy_from(config, has_rdma(&transports), device.is_some());
+        Ok(Self { worker, context, gpudirect, zero_copy_from, contact })
+    }
+}
+
+/// The shortest message that its receiver fetches, if any.
+fn zero_copy_from(config: &Config, has_rdma: bool, has_gpu: bool) -> Option<u64> {
+    // By `bench tune` over loopback, from host memory. Below it, the handshake costs more than the copy that it saves.
+    const OVER_TCP: u64 = 2 << 20;
+    match config.zero_copy {
+        ZeroCopy::Off => None,
+        ZeroCopy::Auto if !has_rdma => (!has_gpu).then(|| config.zero_copy_from.max(OVER_TCP)),
+        _ => Some(config.zero_copy_from),
     }
 }
 
@@ -92,4 +96,23 @@ fn interfaces(transports: &[String]) -> String {
         .collect();
     named.dedup();
     named.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn zero_copy_starts_where_it_pays_on_each_network() {
+        let from = |zero_copy, threshold, has_rdma, has_gpu| {
+            let config = Config { zero_copy, zero_copy_from: threshold, ..Config::default() };
+            zero_copy_from(&config, has_rdma, has_gpu)
+        };
+        assert_eq!(from(ZeroCopy::Auto, 100, true, true), Some(100));
+        assert_eq!(from(ZeroCopy::Auto, 100, false, false), Some(2 << 20));
+        assert_eq!(from(ZeroCopy::Auto, 8 << 20, false, false), Some(8 << 20));
+        assert_eq!(from(ZeroCopy::Auto, 100, false, true), None);
+        assert_eq!(from(ZeroCopy::On, 100, false, true), Some(100));
+        assert_eq!(from(ZeroCopy::Off, 100, true, false), None);
+    }
 }
