@@ -282,8 +282,13 @@ fn a_death_ends_waits_and_accesses(rank: &Rank) -> Outcome {
     }
     rank.ordered(order).wait(region, 0, 1, ANY)?;
     rank.side.meet()?;
-    assert_fails(region.wait(0, 1, 0), &[PeerLost], "rank 0");
-    assert_fails(rank.drain(order), &[PeerLost], "rank 0");
+    // If the stream's wait has failed by now, this call is the one that reports it.
+    if assert_fails(region.wait(0, 1, 0), &[PeerLost], "rank 0").to_string().contains("from any rank") {
+        rank.drain(order)?;
+        assert_fails(region.wait(0, 1, 0), &[PeerLost], "from rank 0");
+    } else {
+        assert_fails(rank.drain(order), &[PeerLost], "rank 0");
+    }
     assert_fails(remote.get(&memory, 0), &[PeerLost], "rank 0");
     Ok(region.close()?)
 }
