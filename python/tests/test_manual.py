@@ -30,6 +30,7 @@ RUNNABLE = {"streamwire", "python", "export", "cc", "mpirun"}
 NOT_RUN = {
     r"^(pip install|cargo add|cargo install) ": "an install takes minutes; see scripts/test-packages",
     r"^srun ": "it needs Slurm; see scripts/test-slurm",
+    r"^mpirun .*(-H|-host\w*|-machinefile) ": "it starts ranks on other hosts",
     r"^torchrun ": "see test_torchrun.py",
     r"^scripts/": "it is one of the repository's scripts",
     r" --mps\b| --graph\b| host-task\b": "it needs a GPU",
@@ -224,4 +225,6 @@ def test_commands(block, on_loopback, monkeypatch):
             line = re.sub(r"\bDIR\b", str(PREFIX), line)
             script.append(f"{line} & hosts+=($!)" if command.host else line)
     monkeypatch.setenv("STREAMWIRE_DEVICE", "none")
+    # So that mpirun reaches no other host, however a command names one.
+    monkeypatch.setenv("PRTE_MCA_plm_ssh_agent", "false")
     run("bash", "-ec", "\n".join([*script, 'for host in "${hosts[@]}"; do wait $host; done']))
