@@ -41,6 +41,13 @@ fn spans(via: Memory, len: u64, whole: u64) -> impl Iterator<Item = (Span, u64)>
     single.into_iter().chain(chunks(len, whole).take_while(move |_| single.is_none()))
 }
 
+/// How `worker` cuts a staged message that it copies to or from a window in `via`.
+fn staged(worker: Worker, via: Memory, len: u64) -> impl Iterator<Item = (Span, u64)> {
+    let is_fine = worker == Worker::Cpu && via == Memory::Shared;
+    let (fine, coarse) = (is_fine.then(|| slices(len)), (!is_fine).then(|| spans(via, len, len)));
+    fine.into_iter().flatten().chain(coarse.into_iter().flatten())
+}
+
 impl Plan {
     fn by(worker: Worker) -> Self {
         Self { worker, ..Self::default() }
@@ -71,11 +78,9 @@ impl Plan {
                 plan.announce.push(Raise(Ready, UP));
                 plan.finish.push(Wait(Done, UP));
             }
-            (_, worker) => {
-                let stage = |(span, value)| [copy(Buffer, Window, span), Raise(Ready, value)];
-                match worker {
-                    Worker::Cpu => plan.cpu.extend(slices(len).flat_map(stage)),
-                    Worker::Gpu => plan.announce.extend(spans(offer.memory, len, len).flat_map(stage)),
+            _ => {
+                for (span, value) in staged(plan.worker, offer.memory, len) {
+                    plan.outbound().extend_from_slice(&[copy(Buffer, Window, span), Raise(Ready, value)]);
                 }
             }
         }
@@ -125,11 +130,9 @@ impl Plan {
             }
             first.extend(direct.then_some(Raise(Done, UP)));
         } else if !direct {
-            let unstage = |(span, value)| [Wait(Ready, value), copy(Window, Buffer, span)];
-            match (plan.worker, offer.memory) {
-                (Worker::Gpu, via) => plan.finish.extend(spans(via, len, len).flat_map(unstage)),
-                (Worker::Cpu, Memory::Shared) => plan.cpu.extend(slices(len).flat_map(unstage)),
-                (Worker::Cpu, _) => plan.cpu.extend(chunks(len, len).flat_map(unstage)),
+            let steps = if plan.worker == Worker::Gpu { &mut plan.finish } else { &mut plan.cpu };
+            for (span, value) in staged(plan.worker, offer.memory, len) {
+                steps.extend_from_slice(&[Wait(Ready, value), copy(Window, Buffer, span)]);
             }
         } else if plan.worker == Worker::Gpu {
             plan.moves.extend_from_slice(&[

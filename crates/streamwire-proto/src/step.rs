@@ -12,7 +12,7 @@ use crate::slot::UP;
 pub const MAX_CHUNKS: u64 = 16;
 /// A chunk costs each end a few driver calls, about as long as a copy of this size over PCIe.
 const MIN_CHUNK: u64 = 512 << 10;
-/// A slice costs a CPU only a flag, which takes a fifth as long as a copy of this size between two cores' caches.
+/// A slice costs a CPU only a flag, so it can be much shorter.
 const MIN_SLICE: u64 = 16 << 10;
 
 /// A flag of a transfer. The [slot](crate::slot::Slot) explains each.
