@@ -14,7 +14,7 @@ const SPIN: Duration = Duration::from_micros(100);
 const YIELD: Duration = Duration::from_millis(1);
 const YIELD_WHEN_CROWDED: Duration = Duration::from_micros(200);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-/// A GPU cannot wake a thread, so its flags are polled. This interval costs well under 1% of a core.
+/// A GPU cannot wake a thread, so its flags are polled. This interval bounds the delay after a long wait.
 pub(crate) const LONGEST_NAP: Duration = Duration::from_millis(4);
 
 static CROWDED: AtomicBool = AtomicBool::new(false);

@@ -7,6 +7,7 @@ use streamwire_proto::bell::Urgency;
 use streamwire_proto::schedule::Order;
 
 use super::Endpoint;
+use super::block::Cue;
 use super::fail::Why;
 use super::stall::Nudges;
 use super::state::State;
@@ -90,9 +91,7 @@ impl Endpoint {
         self.abort_regions(error);
         self.shared.control().ring(None);
         let limit = Instant::now() + DRAIN;
-        self.block_on(None, Some(limit), |state| {
-            (state.is_drained(self) || Instant::now() >= limit).then_some(())
-        });
+        self.block_on(Some(limit), |state| (state.is_drained(self) || Instant::now() >= limit).then_some(()));
     }
 
     /// Finishes what is under way, and leaves the job. Returns the failures that have not been reported.
@@ -134,7 +133,7 @@ impl Endpoint {
         let mut nudges = Nudges::after_a_moment();
         let in_time = self.block_for(
             || vec![Subject::Leaving("close")],
-            None,
+            Cue::Anything,
             deadline,
             |state| {
                 if state.is_drained(self) && state.is_delivered(self) {

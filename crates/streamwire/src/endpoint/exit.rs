@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::block::Cue;
 use super::op::Op;
 use super::progress::Guard;
 use super::stall::Nudges;
@@ -123,7 +124,7 @@ impl Endpoint {
     ) -> bool {
         self.block_for(
             || vec![Subject::Leaving("exit")],
-            None,
+            Cue::Anything,
             deadline,
             |state| {
                 if !self.network.as_ref().is_some_and(|network| network.is_taken()) {

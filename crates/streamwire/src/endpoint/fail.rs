@@ -100,7 +100,7 @@ impl Endpoint {
             state.chores = true;
             state.ahead_of_graphs.push(Arc::clone(failure));
         }
-        self.block_on(None, None, |state| (!state.chores && state.doomed.is_empty()).then_some(()));
+        self.block_on(None, |state| (!state.chores && state.doomed.is_empty()).then_some(()));
     }
 }
 

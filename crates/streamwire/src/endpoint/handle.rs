@@ -10,6 +10,7 @@ use streamwire_proto::schedule::{Form, Order};
 use streamwire_proto::step::{Signal, Step, is_landed};
 
 use super::Endpoint;
+use super::block::Cue;
 use super::op::{Op, OpId};
 use super::progress::Guard;
 use super::state::State;
@@ -127,6 +128,10 @@ impl Handle {
         self.id.expect("only a handle that is being dropped has let go")
     }
 
+    fn block<T>(&self, deadline: Option<Instant>, ready: impl FnMut(&mut Guard<'_>) -> Option<T>) -> T {
+        self.endpoint.block_for(about(self.id()), Cue::Operations(&[self.id()], None), deadline, ready)
+    }
+
     pub fn set_deadline(&self, deadline: Option<Instant>) {
         let mut state = self.endpoint.state.lock();
         state.op(self.id()).deadline = deadline;
@@ -147,21 +152,22 @@ impl Handle {
             .filter(|&rank| endpoint.neighbour(rank).is_some())
             .map(|rank| endpoint.shared.ring_from(rank as u32));
         let mut hurried = false;
-        let outcome = endpoint.block_locked(state, about(id), expected, None, |state| {
-            if interrupt::has_fired() && !std::mem::replace(&mut hurried, true) {
-                let now = Instant::now();
-                state.op(id).deadline = Some(now);
-                endpoint.watch_deadline(state, now, true);
-            }
-            endpoint.look(state, id, self.borrowed).inspect(|_| state.let_go(id, self.primary))
-        });
+        let outcome =
+            endpoint.block_locked(state, about(id), Cue::Operations(&[id], expected), None, |state| {
+                if interrupt::has_fired() && !std::mem::replace(&mut hurried, true) {
+                    let now = Instant::now();
+                    state.op(id).deadline = Some(now);
+                    endpoint.watch_deadline(state, now, true);
+                }
+                endpoint.look(state, id, self.borrowed).inspect(|_| state.let_go(id, self.primary))
+            });
         self.id = None;
         outcome
     }
 
     /// Like [`Self::wait`], but a wait that is given up leaves the operation as it is.
     pub fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Status>> {
-        self.endpoint.block_for(about(self.id()), None, deadline, |state| {
+        self.block(deadline, |state| {
             let outcome = self.endpoint.look(state, self.id(), self.borrowed);
             (outcome.is_some() || interrupt::is_late(deadline)).then_some(outcome)
         })
@@ -169,7 +175,7 @@ impl Handle {
 
     /// Blocks until the operation is over, and returns its failure unless that has been reported.
     pub fn see_out(self) -> Result<()> {
-        self.endpoint.block_for(about(self.id()), None, None, |state| {
+        self.block(None, |state| {
             let seen = state.op(self.id()).failed.as_ref().is_some_and(|failed| failed.root.is_seen());
             self.endpoint
                 .look(state, self.id(), true)
@@ -186,7 +192,7 @@ impl Handle {
 
     /// Blocks until the operation is matched.
     pub fn status(&self) -> Result<Status> {
-        self.endpoint.block_for(about(self.id()), None, None, |state| {
+        self.block(None, |state| {
             let op = state.op(self.id());
             let late = || Err(Error::new(ErrorKind::Timeout, "it was not matched in time").during(op.what));
             let is_known = op.failed.is_some() || op.status.is_some() && !op.doomed;
@@ -275,7 +281,7 @@ impl Drop for Handle {
         let Some(id) = self.id else { return };
         if self.borrowed || !self.primary {
             self.abandon();
-            self.endpoint.block_for(about(id), None, None, |state| state.op(id).over.then_some(()));
+            self.block(None, |state| state.op(id).over.then_some(()));
         }
         let mut state = self.endpoint.state.lock();
         let is_busy = |op: &Op| {
@@ -283,7 +289,7 @@ impl Drop for Handle {
         };
         if is_busy(state.op(id)) {
             // The program has heard of the failure, and may be about to use the buffer again.
-            let freed = || self.endpoint.block_on(None, None, |state| (!is_busy(state.op(id))).then_some(()));
+            let freed = || self.endpoint.block_on(None, |state| (!is_busy(state.op(id))).then_some(()));
             MutexGuard::unlocked(&mut state, freed);
         }
         state.let_go(id, self.primary);
@@ -296,8 +302,9 @@ pub(crate) fn wait_any<'a>(
 ) -> Option<(usize, Result<Status>)> {
     let endpoint = &handles.clone().next()?.1.endpoint;
     if handles.clone().all(|(_, handle)| Arc::ptr_eq(&handle.endpoint, endpoint)) {
-        let about = || handles.clone().map(|(_, handle)| Subject::Operation(handle.id())).collect();
-        return Some(endpoint.block_for(about, None, None, |state| {
+        let ids: SmallVec<[_; 32]> = handles.clone().map(|(_, handle)| handle.id()).collect();
+        let about = || ids.iter().copied().map(Subject::Operation).collect();
+        return Some(endpoint.block_for(about, Cue::Operations(&ids, None), None, |state| {
             handles.clone().find_map(|(index, handle)| {
                 Some((index, endpoint.look(state, handle.id(), handle.borrowed)?))
             })
@@ -341,7 +348,7 @@ impl Errand {
             ops.iter().filter_map(|&id| state.op(id).span).for_each(|span| tracer.ready(span));
         }
         ops.iter().for_each(|&id| state.set_going(id));
-        endpoint.block_locked(state, Vec::new, None, None, |state| {
+        endpoint.block_locked(state, Vec::new, Cue::Operations(ops, None), None, |state| {
             let over = !waits || ops.iter().all(|&id| state.op(id).over);
             over.then(|| ops.iter().for_each(|&id| state.let_go(id, false)))
         });

@@ -10,6 +10,7 @@
 pub(crate) mod access;
 mod agenda;
 mod bind;
+mod block;
 mod call;
 mod cancel;
 mod census;

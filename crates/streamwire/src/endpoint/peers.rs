@@ -10,6 +10,7 @@ use streamwire_proto::bell::Urgency;
 use streamwire_proto::route::{Reach, Reason};
 
 use super::Endpoint;
+use super::block::Cue;
 use super::vigil::Subject;
 use crate::cuda::mappings::{Mapped, Notice};
 use crate::error::{Error, ErrorKind, Result};
@@ -49,7 +50,7 @@ impl Endpoint {
         if known.peer.get().is_none() {
             self.dial(rank)?;
             let about = || Subject::errand("connect", Some(rank));
-            self.block_for(about, None, deadline, |state| {
+            self.block_for(about, Cue::Anything, deadline, |state| {
                 if known.peer.get().is_some() || state.channel(rank).fate.is_gone() {
                     return Some(Ok(()));
                 }

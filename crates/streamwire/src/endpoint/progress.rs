@@ -1,26 +1,22 @@
-//! Passes over the endpoint's work, and the threads that make them.
+//! Passes over the endpoint's work, and the progress thread, which makes them while no thread of the program's does.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use streamwire_proto::bell::Urgency;
-use streamwire_proto::board::Locked;
-use streamwire_proto::ring::{INLINE_LIMIT, Ring};
+use streamwire_proto::ring::INLINE_LIMIT;
 use streamwire_proto::schedule::Order;
 
 use super::Endpoint;
 use super::cpu::Job;
 use super::op::OpId;
 use super::state::State;
-use super::vigil::{Subject, Vigil};
 use crate::idle::{self, Idle};
 use crate::link::frame::Frame;
 
 /// How long a thread sleeps when only a bell can bring it news.
 const TICK: Duration = Duration::from_millis(100);
-/// How often a thread that waits for the GPU checks that it still runs.
-pub(super) const GPU_CHECK: Duration = Duration::from_millis(500);
 
 pub(super) type Guard<'a> = MutexGuard<'a, State>;
 
@@ -111,7 +107,7 @@ impl State {
     }
 
     /// How long a thread may sleep before something that rings no bell needs a look.
-    fn longest_sleep(&self, polls: bool, nap: Duration, deadline: Option<Instant>) -> Duration {
+    pub fn longest_sleep(&self, polls: bool, nap: Duration, deadline: Option<Instant>) -> Duration {
         let deadlines = [self.next_deadline, deadline].into_iter().flatten();
         let until = deadlines.min().map_or(TICK, |at| at.saturating_duration_since(Instant::now()));
         until.min(if polls { nap } else { TICK })
@@ -175,128 +171,6 @@ impl Endpoint {
                 self.wake_progress_thread();
             }
         }
-    }
-
-    /// Makes passes until `ready` gives a value. `expected` is the ring that the news is likely to come by, and
-    /// `deadline` a time at which `ready` wants to be asked.
-    pub(super) fn block_on<T>(
-        &self,
-        expected: Option<&Ring>,
-        deadline: Option<Instant>,
-        ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
-    ) -> T {
-        self.block_for(Vec::new, expected, deadline, ready)
-    }
-
-    /// Like [`Self::block_on`], for a wait that a report has to show. `about` must take no lock.
-    pub(super) fn block_for<T>(
-        &self,
-        about: impl Fn() -> Vec<Subject>,
-        expected: Option<&Ring>,
-        deadline: Option<Instant>,
-        ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
-    ) -> T {
-        self.block_locked(self.state.lock(), about, expected, deadline, ready)
-    }
-
-    /// Like [`Self::block_for`], for a thread that has the lock.
-    pub(super) fn block_locked<T>(
-        &self,
-        mut state: Guard<'_>,
-        about: impl Fn() -> Vec<Subject>,
-        expected: Option<&Ring>,
-        deadline: Option<Instant>,
-        mut ready: impl FnMut(&mut Guard<'_>) -> Option<T>,
-    ) -> T {
-        let bell = &self.shared.control().callers;
-        let (mut idle, mut armed, mut gpu_checked) = (Idle::default(), None, None);
-        // It ends before the lock is let go.
-        let mut vigil = Vigil::new(self, about);
-        state.pollers += 1;
-        loop {
-            let changed = self.pass(&mut state, true);
-            if let Some(value) = ready(&mut state) {
-                state.pollers -= 1;
-                self.stand_down(&state);
-                return value;
-            }
-            vigil.count_pass();
-            if changed {
-                idle.reset();
-                armed = None;
-                MutexGuard::bump(&mut state);
-                continue;
-            }
-            let polls = !state.agenda.is_empty()
-                || state.has_flights()
-                || state.has_chores(self)
-                || state.has_mail(self);
-            let expected = expected.filter(|_| !polls);
-            let pause = || {
-                idle.pause(if expected.is_some() { 64 } else { 2 }, || {
-                    expected.is_some_and(|ring| !ring.is_empty())
-                })
-            };
-            let Some(nap) = MutexGuard::unlocked(&mut state, pause) else { continue };
-            // Once armed, it makes one more pass before it sleeps.
-            let Some(rings) = armed.take() else {
-                armed = Some(bell.arm());
-                state.agenda.widen();
-                continue;
-            };
-            vigil.note();
-            // Whoever asks `ready` about a flag needs it polled, and cannot say so.
-            let limit = state.longest_sleep(polls || expected.is_none(), nap, deadline);
-            self.leave_network_alone();
-            MutexGuard::unlocked(&mut state, || idle::sleep(bell, rings, limit));
-            if (state.has_flights() || state.closing)
-                && gpu_checked.get_or_insert_with(Instant::now).elapsed() > GPU_CHECK
-            {
-                gpu_checked = None;
-                self.check_gpu(&mut state);
-            }
-        }
-    }
-
-    /// Fails all GPU work if the context has crashed, since its streams will never finish it.
-    fn check_gpu(&self, state: &mut Guard<'_>) {
-        let Some(Err(error)) =
-            MutexGuard::unlocked(state, || self.gpu.as_ref().map(|gpu| gpu.check_context()))
-        else {
-            return;
-        };
-        MutexGuard::unlocked(state, || (self.write_off_pairs(&error), self.write_off_regions(&error)));
-        for id in state.live(|op| op.transfer.as_ref().is_some_and(|transfer| transfer.flights > 0)) {
-            state.doom(id, error.clone(), None);
-        }
-        if state.tend(self) || state.doomed.is_empty() {
-            state.flights.iter().for_each(|flights| flights.lane.advance(flights.lane.issued()));
-        }
-    }
-
-    /// Runs `action` with the board held and the rings drained. In a [lockout](super::lockout) it runs without, as soon as
-    /// `gives_up` says so.
-    pub(super) fn with_board(
-        &self,
-        gives_up: impl Fn(&State) -> bool,
-        action: impl FnOnce(&mut State, Option<&Locked<'_>>),
-    ) {
-        let mut action = Some(action);
-        self.block_on(None, None, |state| {
-            let board = self.shared.control().board.try_lock(self.rank);
-            let is_forced = board.is_none() && state.is_locked_out() && gives_up(state);
-            match &board {
-                Some(board) => {
-                    state.drain(self, board);
-                    let has_arrears = state.end_lockout();
-                    state.chores |= has_arrears;
-                }
-                None if is_forced => {}
-                None => return None,
-            }
-            action.take()?(state, board.as_ref());
-            Some(())
-        });
     }
 
     /// The progress thread. It touches only host memory.

@@ -12,6 +12,7 @@ use streamwire_proto::schedule::Order;
 use streamwire_proto::slot::Terms;
 
 use super::Endpoint;
+use super::block::Cue;
 use super::call::Posted;
 use super::entry::Entry;
 use super::inbox::Message;
@@ -46,7 +47,7 @@ impl Endpoint {
         let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
         self.block_for(
             || Subject::message(&what),
-            None,
+            Cue::Envelope,
             deadline,
             |state| {
                 let mut look = || {
@@ -73,7 +74,7 @@ impl Endpoint {
     /// Blocks until a probe may have news, or until `deadline`. Unlike one, it takes no failure that is yet to be reported.
     pub fn watch_for(&self, what: Operation, deadline: Instant) {
         let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
-        self.block_on(None, Some(deadline), |state| {
+        self.block_for(Vec::new, Cue::Envelope, Some(deadline), |state| {
             let is_over = state.closing || state.silence(self, &None, what.peer).is_some();
             (is_over || state.unexpected.find(pattern).is_some() || Instant::now() >= deadline).then_some(())
         });

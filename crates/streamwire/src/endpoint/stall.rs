@@ -9,6 +9,7 @@ use streamwire_proto::bell::Urgency;
 use streamwire_proto::route::Memory;
 
 use super::Endpoint;
+use super::block::Cue;
 use super::progress::Guard;
 use super::state::State;
 use super::stock::{Limit, Stall};
@@ -60,7 +61,7 @@ impl Endpoint {
         let (mut warned, mut nudges) = (false, Nudges::default());
         let cause = "its call is at a limit, or its peer is not responding";
         let about = || Subject::call(&what, |wait| wait.cause = Some(cause.into()));
-        self.block_for(about, None, deadline, |state| {
+        self.block_for(about, Cue::Anything, deadline, |state| {
             let limit = loop {
                 match attempt(state) {
                     Err(Stall::Grow(memory, len)) => match self.grow(state, memory, len) {

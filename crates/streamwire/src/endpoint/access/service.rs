@@ -10,7 +10,7 @@ use super::fuse::Fuse;
 use super::note::Note;
 use super::relay::Step;
 use crate::endpoint::Endpoint;
-use crate::endpoint::progress::GPU_CHECK;
+use crate::endpoint::block::{Cue, GPU_CHECK};
 use crate::endpoint::vigil::Subject;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::idle::Servant;
@@ -41,7 +41,7 @@ impl Endpoint {
             ready()
         };
         let about = || what.map(|what| Subject::call(what, |_| {})).unwrap_or_default();
-        self.block_for(about, None, deadline, |state| MutexGuard::unlocked(state, &mut look))
+        self.block_for(about, Cue::Anything, deadline, |state| MutexGuard::unlocked(state, &mut look))
     }
 
     /// Takes the steps of a job until it is done, or its fuse has blown.

@@ -18,6 +18,7 @@ use crate::cuda::capture::Capture;
 use crate::cuda::gpu::{Gpu, Waits};
 use crate::cuda::graveyard::Restless;
 use crate::cuda::script::Script;
+use crate::endpoint::block::Cue;
 use crate::endpoint::submit::Target;
 use crate::endpoint::trouble::Flight;
 use crate::endpoint::vigil::{Subject, errand};
@@ -285,7 +286,7 @@ impl Exposure {
             }
             self.admit(endpoint, call, signals, what)?;
             let about = || vec![Subject::Call(signal_wait(&what, signals[0]).into())];
-            endpoint.block_for(about, None, call.deadline, |state| {
+            endpoint.block_for(about, Cue::Anything, call.deadline, |state| {
                 match self.attempt(endpoint, signals, take, peer, era) {
                     Ok(None) if state.refusal.is_some() => state.refusal.clone().map(Err),
                     Ok(None) if call.blocking => interrupt::is_late(call.deadline).then(|| Err(late())),

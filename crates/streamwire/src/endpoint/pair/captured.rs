@@ -20,6 +20,7 @@ use crate::buffer::storage::{Extent, Location, Storage};
 use crate::buffer::uses::{Leases, User};
 use crate::cuda::capture::Capture;
 use crate::cuda::script::Script;
+use crate::endpoint::block::Cue;
 use crate::endpoint::call::Posted;
 use crate::endpoint::collectives::mismatch;
 use crate::endpoint::entry::Entry;
@@ -82,7 +83,7 @@ impl Endpoint {
         let pattern = Pattern { context: what.context, source: what.peer, tag: what.tag };
         self.block_for(
             || Subject::message(what),
-            None,
+            Cue::Envelope,
             *deadline,
             |state| {
                 let mut look = || {

@@ -126,35 +126,45 @@ fn assert_reports_only_to_its_user(name: &[u8]) -> Outcome {
     Ok(())
 }
 
-fn cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a local.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+/// The CPU time of this process, and how often one of its threads has gone to sleep.
+fn usage() -> (Duration, i64) {
+    // SAFETY: the structure is plain numbers, and the pointer is to a local.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_SELF, &mut usage), 0);
+        usage
+    };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_nvcsw)
 }
 
-/// Rank 0 has nothing to do, and rank 1 waits for it both in its thread and in its stream.
+/// Rank 0 has nothing to do, and rank 1 waits for its messages in every way at once.
 fn an_idle_rank_sleeps(rank: &Rank) -> Outcome {
     const SPAN: Duration = Duration::from_secs(1);
     talk_to_everyone(rank)?;
-    let buffer = rank.blank(Kind::Vec, 1)?;
-    let used = thread::scope(|scope| -> Outcome<_> {
-        let waiter = (!rank.leads()).then(|| {
-            scope.spawn(|| rank.on(&rank.cpu).recv(&buffer, 0, 0).and_then(|_| rank.recv(&mut [0u8], 0, 1)))
-        });
-        thread::sleep(SPAN / 5);
-        let before = cpu_time();
-        thread::sleep(SPAN);
-        let used = cpu_time() - before;
+    let buffers = [rank.blank(Kind::Vec, 1)?, rank.blank(Kind::Vec, 1)?];
+    let waits: [&(dyn Fn() -> streamwire::Result<()> + Sync); 4] = [
+        &|| rank.on(&rank.cpu).recv(&buffers[0], 0, 0).map(drop),
+        &|| rank.recv(&mut [0u8], 0, 1).map(drop),
+        &|| rank.probe(0, 2).and_then(|_| rank.recv(&mut [0u8], 0, 2)).map(drop),
+        &|| streamwire::wait_any(&mut [rank.irecv(&buffers[1], 0, 3)?]).unwrap().1.map(drop),
+    ];
+    let (time, naps) = thread::scope(|scope| -> Outcome<_> {
+        let waiters: Vec<_> = waits.iter().filter(|_| !rank.leads()).map(|wait| scope.spawn(wait)).collect();
         rank.side.meet()?;
-        match waiter {
-            Some(waiter) => drop(waiter.join().map_err(|_| "a thread panicked")??),
-            None => (0..2).try_for_each(|tag| rank.send(&buffer, 1, tag))?,
-        }
-        Ok(used)
+        // A meeting polls, so the measurement keeps clear of both.
+        thread::sleep(SPAN / 4);
+        let before = usage();
+        thread::sleep(SPAN);
+        let after = usage();
+        thread::sleep(SPAN / 4);
+        rank.side.meet()?;
+        (0..4).filter(|_| rank.leads()).try_for_each(|tag| rank.send(&[0u8], 1, tag))?;
+        waiters.into_iter().try_for_each(|waiter| waiter.join().unwrap())?;
+        Ok((after.0 - before.0, after.1 - before.1))
     })?;
-    // The aim is 1% for each rank. Kernels that count time in ticks need the slack.
-    assert!(used <= SPAN / 20, "it used {used:?} of {SPAN:?}");
+    // A thread that polled would take 250 naps. The aim is 1% of a core, and kernels that count in ticks need the slack.
+    assert!(naps < 200 && time <= SPAN / 20, "it took {naps} naps and {time:?} in {SPAN:?}");
     Ok(rank.cpu.synchronize()?)
 }
 
