@@ -144,6 +144,9 @@ def start_up() -> Section:
 
 
 def at_rest() -> Section:
-    return Section(
-        ["Case", "Of a core"], [["A rank that is blocked in `recv`", time(figure(p.REST, "share"), "%")]]
-    )
+    cases = {"`recv`": "recv", "The wait for a persistent round": "round"}
+    rows: list[Row] = [
+        [case, *(time(figure(probe, key), "%") for probe in (p.REST, p.REST_TCP))]
+        for case, key in cases.items()
+    ]
+    return Section(["Blocked in", "Of a core, on one host", "Over TCP"], rows)

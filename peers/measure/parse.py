@@ -106,8 +106,8 @@ def startup(text: str) -> Reading:
 
 
 def rest(text: str) -> Reading:
-    """Read a percentage."""
-    return named(text, "blocked: #% of a core", ["share"])
+    """Read percentages."""
+    return named(text, "of a core: #% in recv, #% in a round", ["recv", "round"])
 
 
 def named(text: str, line: str, names: list[str], scale: float = 1) -> Reading:

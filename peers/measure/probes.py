@@ -121,7 +121,7 @@ def script(name: str, file: str, ranks: int, read: Callable[[str], parse.Reading
         if over_ucx:
             launcher.machine.require_ucx()
         # NumPy's idle threads would count as CPU time.
-        env = {"UCX_MEM_EVENTS": "n", "OPENBLAS_NUM_THREADS": "1"}
+        env = {"UCX_MEM_EVENTS": "n", "OPENBLAS_NUM_THREADS": "1"} | (OVER_TCP if over_ucx else {})
         return launcher.streamwire(False, ranks, [launcher.machine.python, PEERS / file], env)
 
     return Probe(name, False, command, read)
@@ -199,6 +199,7 @@ GPU_TCP = bench("latency", env=OVER_TCP)
 HOST_TCP = bench(ON_HOST, env=OVER_TCP)
 HOST_PARTITIONS = bench("partitioned --memory host")
 REST = script("a blocked rank", "rest.py", 2, parse.rest, over_ucx=False)
+REST_TCP = script("a blocked rank over TCP", "rest.py", 2, parse.rest, over_ucx=True)
 OVERLAP = Probe("a product beside puts", True, overlap_command, parse.overlap)
 
 FLOOR = hop("The driver, hop", Program("hop_floor.cu"), EAGER, long=GPU_ROUNDS)

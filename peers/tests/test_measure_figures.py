@@ -65,7 +65,7 @@ def document(benchmark, **fields):
             {"inline_limit 16 0": 1, "inline_limit 16 1": 2},
         ),
         (parse.messages, "messages any 1000: 0.5000 us/message\n", {"messages any 1000": 0.5}),
-        (parse.rest, "blocked: 0.210% of a core", {"share": 0.21}),
+        (parse.rest, "of a core: 0.210% in recv, 1.5% in a round", {"recv": 0.21, "round": 1.5}),
         (parse.bench, "", {}),
         (parse.hops, "NCCL version\ngraph, 16 B: 4.1200 us/hop\nplain, 16 B: 9.", {"graph 16": 4.12}),
         (
