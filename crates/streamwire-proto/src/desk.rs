@@ -36,7 +36,11 @@ impl Token {
 
     /// Lowers it if it is up, and says whether it was.
     pub fn take(&self) -> bool {
-        self.is_up() && (self.lower(), true).1
+        let was_up = self.is_up();
+        if was_up {
+            self.lower();
+        }
+        was_up
     }
 
     /// Whether a stream's wait for it would end, well or not.
@@ -201,7 +205,11 @@ impl Head {
     pub fn enter(&self) -> bool {
         self.counter.visitors.fetch_add(1, Relaxed);
         fence(SeqCst);
-        !self.has(gate::FAILED) || (self.exit(), false).1
+        let is_shut = self.has(gate::FAILED);
+        if is_shut {
+            self.exit();
+        }
+        !is_shut
     }
 
     /// Ends what [`Self::enter`] began.

@@ -82,7 +82,10 @@ pub fn block_on<T>(
         if let Some(value) = poll((waited > SPIN).then_some(&waker))? {
             return Ok(value);
         }
-        let due = waited - looked >= NAP && (looked = waited, true).1;
+        let due = waited - looked >= NAP;
+        if due {
+            looked = waited;
+        }
         if waited >= limit || due && process::was_interrupted() {
             return Err(
                 exception("Timeout", format_args!("{name}: nothing finished in time"), None, None).into()

@@ -111,7 +111,13 @@ impl Shape {
             let runs = rects(Some(self), None, 0..self.len).map(|rect| rect.bounds()[0].clone());
             let mut runs: Vec<_> = runs.collect();
             runs.sort_unstable_by_key(|run| run.start);
-            runs.dedup_by(|next, kept| next.start <= kept.end && (kept.end = kept.end.max(next.end), true).1);
+            runs.dedup_by(|next, kept| {
+                let touches = next.start <= kept.end;
+                if touches {
+                    kept.end = kept.end.max(next.end);
+                }
+                touches
+            });
             runs
         })
     }

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 

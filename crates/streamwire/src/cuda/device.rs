@@ -246,8 +246,10 @@ pub(crate) fn new_stream() -> Result<RawStream> {
 /// Whether anything in this process has loaded the driver.
 pub(crate) fn is_loaded() -> bool {
     static LOADED: AtomicBool = AtomicBool::new(false);
-    // SAFETY: this loads nothing. The reference that it takes on a loaded driver is kept.
-    let find =
-        || !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null();
-    LOADED.load(Ordering::Relaxed) || find() && (LOADED.store(true, Ordering::Relaxed), true).1
+    if !LOADED.load(Ordering::Relaxed) {
+        // SAFETY: this loads nothing. The reference that it takes on a loaded driver is kept.
+        let driver = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        LOADED.fetch_or(!driver.is_null(), Ordering::Relaxed);
+    }
+    LOADED.load(Ordering::Relaxed)
 }

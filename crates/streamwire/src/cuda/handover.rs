@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::span::Span;
+use super::span::{Chunk, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::idle::poll_until;
 use crate::interrupt;
@@ -47,7 +47,7 @@ impl Handover {
     pub fn offer(&self, id: u64, span: &Span) -> Result<Descriptors> {
         let mut chunks = self.chunks.lock();
         chunks.retain(|_, fd| fd.strong_count() > 0);
-        let mut share = |chunk: &super::span::Chunk| {
+        let mut share = |chunk: &Chunk| {
             let known = chunks.get(&chunk.id).and_then(Weak::upgrade);
             let fd = known.map_or_else(|| chunk.share().map(Arc::new), Ok)?;
             chunks.insert(chunk.id, Arc::downgrade(&fd));

@@ -257,6 +257,8 @@ impl Kernels {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::run`], and `function` takes a batch of these sizes.
     unsafe fn launch<const N: usize, const LAYS: usize>(
         &self,
         function: sys::CUfunction,

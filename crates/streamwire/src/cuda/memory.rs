@@ -16,6 +16,16 @@ use crate::error::{Attempt, Error, Result};
 /// Counts the library's own frees, after each of which an export may be stale.
 pub(crate) static FREES: AtomicU64 = AtomicU64::new(0);
 
+/// What the driver knows of an address.
+pub(super) fn identify<const N: usize>(address: u64, mut attributes: [Attribute; N]) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let mut outputs = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+    // SAFETY: each output has room for the widest attribute, and any address may be asked about.
+    unsafe { sys::cuPointerGetAttributes(N as u32, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address) }
+        .to("identify a pointer")?;
+    Ok(values)
+}
+
 /// The allocation that a device pointer lies in.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Allocation {
@@ -35,7 +45,7 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// `None` if `address` is not device memory. The driver must be running.
     pub fn at(address: u64) -> Result<Option<Self>> {
-        let mut attributes = [
+        let attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
@@ -45,12 +55,7 @@ impl Allocation {
             Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
             Attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS,
         ];
-        let mut values = [0u64; 8];
-        let mut outputs = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: each output has room for the widest attribute, and any address may be asked about.
-        unsafe { sys::cuPointerGetAttributes(8, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address) }
-            .to("identify a pointer")?;
-        let [kind, id, base, len, ordinal, exportable, managed, access] = values;
+        let [kind, id, base, len, ordinal, exportable, managed, access] = identify(address, attributes)?;
         let on_device = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 || managed != 0;
         Ok(on_device.then_some(Self {
             id,

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 use smallvec::SmallVec;
 
 use super::capture::Relaxed;
-use super::memory::Allocation;
+use super::memory::{Allocation, identify};
 use crate::error::{Attempt, Result};
 use crate::link::private::Private;
 
@@ -29,20 +29,14 @@ pub(crate) struct Chunk {
 impl Chunk {
     /// `None` unless `address` is in a chunk that can be shared.
     fn at(address: u64) -> Option<Self> {
-        let mut attributes = [
+        let attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
             Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
             Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
             Attribute::CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
             Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
         ];
-        let mut values = [0u64; 5];
-        let mut outputs = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: each output has room for the widest attribute, and any address may be asked about.
-        unsafe { sys::cuPointerGetAttributes(5, attributes.as_mut_ptr(), outputs.as_mut_ptr(), address) }
-            .result()
-            .ok()?;
-        let [id, base, len, handles, pool] = values;
+        let [id, base, len, handles, pool] = identify(address, attributes).ok()?;
         (handles & u64::from(DESCRIPTOR.0) != 0 && pool == 0 && len > 0).then_some(Self { id, base, len })
     }
 

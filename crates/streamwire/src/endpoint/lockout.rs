@@ -117,8 +117,14 @@ mod tests {
         let config =
             Config { device: Device::None, timeout: Some(Duration::from_secs(20)), ..Config::default() };
         let turn = Barrier::new(ranks);
-        let body =
-            |comm: &Comm| if comm.rank() == 0 { first(comm, &turn) } else { (turn.wait(), other(comm)).1 };
+        let body = |comm: &Comm| {
+            if comm.rank() == 0 {
+                first(comm, &turn)
+            } else {
+                turn.wait();
+                other(comm)
+            }
+        };
         crate::threads(ranks, &config, body).unwrap();
     }
 

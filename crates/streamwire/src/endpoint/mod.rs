@@ -187,9 +187,13 @@ impl Endpoint {
     fn spawn(self: &Arc<Self>, name: &str, cpu: Option<usize>, body: fn(&Self)) -> Result<()> {
         let (endpoint, (report, pinned)) = (Arc::clone(self), mpsc::channel());
         let run = move || {
-            let mut cpus = CpuSet::new();
+            let pin = |cpu| {
+                let mut cpus = CpuSet::new();
+                cpus.set(cpu);
+                sched_setaffinity(None, &cpus)
+            };
             // The caller is waiting for it.
-            let _ = report.send(cpu.map_or(Ok(()), |cpu| (cpus.set(cpu), sched_setaffinity(None, &cpus)).1));
+            let _ = report.send(cpu.map_or(Ok(()), pin));
             body(&endpoint);
         };
         self.threads.lock().push(thread::Builder::new().name(name.into()).spawn(run).to("start a thread")?);

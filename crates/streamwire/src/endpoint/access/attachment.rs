@@ -283,7 +283,10 @@ impl Attachment {
         let Some(mut told) = self.tending.try_lock() else { return false };
         let (relays, mut moved) = (self.relays(), false);
         let relays = || relays.iter().filter_map(|kit| kit.relay.get());
-        let blow = |error| (self.fuse.blow(endpoint, error, None), true).1;
+        let blow = |error| {
+            self.fuse.blow(endpoint, error, None);
+            true
+        };
         for relay in relays() {
             moved |= relay.serve(|carry| carry.step(endpoint, self)).unwrap_or_else(blow);
         }

@@ -196,7 +196,10 @@ impl Exposure {
         let is_current = |watch: &&Arc<Watch>| match watch.distance() {
             ..0 => false,
             0 | 1 => true,
-            _ => (has_more |= watch.is_relayed(), false).1,
+            _ => {
+                has_more |= watch.is_relayed();
+                false
+            }
         };
         (books.watches.iter().filter(is_current).cloned().collect(), has_more)
     }
@@ -236,7 +239,10 @@ impl Exposure {
             return Note::Failed(Complaint::of(&Error::new(ErrorKind::Aborted, cause)));
         }
         let (Bytes { address, len, location, .. }, peer) = (&self.bytes, &seat.peer);
-        let lend = |export: &Arc<Export>| (export.lend(peer), export.window(*address as u64, *len as u64)).1;
+        let lend = |export: &Arc<Export>| {
+            export.lend(peer);
+            export.window(*address as u64, *len as u64)
+        };
         let window = peer.reach.shared.and_then(|()| match location {
             Location::Device(_) if peer.reach.device_read == Err(Reason::NoPeerAccess) => {
                 Err(Reason::NoPeerAccess)

@@ -55,7 +55,10 @@ impl Endpoint {
         let mut advance = || match step() {
             Ok(Step::Stuck) => fuse.has_failed().then_some(Step::Done),
             Ok(step) => Some(step),
-            Err(error) => (fuse.blow(self, error, None), Some(Step::Done)).1,
+            Err(error) => {
+                fuse.blow(self, error, None);
+                Some(Step::Done)
+            }
         };
         while self.attend(what, deadline, &mut advance) != Step::Done {}
     }

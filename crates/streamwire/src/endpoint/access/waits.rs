@@ -151,7 +151,10 @@ impl Watch {
             (Some(relay), None) => relay.serve(|timer| self.step(endpoint, exposure, timer)),
             (None, None) => Ok(false),
         };
-        let moved = served.unwrap_or_else(|error| (self.fuse.blow(endpoint, error, None), true).1);
+        let moved = served.unwrap_or_else(|error| {
+            self.fuse.blow(endpoint, error, None);
+            true
+        });
         self.fuse.try_release(|| self.disarm()) | moved
     }
 

@@ -30,7 +30,6 @@ use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
 use crate::endpoint::trouble::{Flight, Trouble};
 use crate::error::{Error, ErrorKind, Operation, Result};
-
 use crate::group::Group;
 use crate::link::peer::Peer;
 use crate::stream::lane::Point;

@@ -11,7 +11,7 @@ use streamwire_proto::route::{Path, Reason};
 use super::Event;
 use super::end::{End, Far, Holder};
 use super::link::Errand;
-use super::note::{Label, Note, Profile};
+use super::note::{Label, Note, Place, Profile};
 use super::relay::Effort;
 use crate::endpoint::Endpoint;
 use crate::endpoint::op::Spot;
@@ -28,7 +28,6 @@ struct Offered {
     /// This rank's end, once the pair is final.
     receiver: Option<u32>,
     failed: Option<Error>,
-
     freed: bool,
 }
 
@@ -67,7 +66,7 @@ impl End {
     }
 
     fn meet(&self, profile: Profile, path: u8) -> Result<()> {
-        let spot = |place: super::note::Place| match self.peer.memory {
+        let spot = |place: Place| match self.peer.memory {
             Some(_) => Spot::of(place.window(), &self.peer),
             None => Ok(Spot::Unknown),
         };
@@ -237,6 +236,13 @@ impl<'a> Matcher<'a> {
         }
     }
 
+    /// For an end whose other end has been freed.
+    fn bereave(&self, end: &Arc<End>) {
+        end.part(self.endpoint, || self.freed_by(&end.peer));
+        end.forgotten.store(true, Ordering::Release);
+        self.endpoint.stir_pairs();
+    }
+
     fn read(&mut self, peer: &Arc<Peer>, note: Note) {
         let (endpoint, rank) = (self.endpoint, peer.rank);
         let sender =
@@ -291,9 +297,7 @@ impl<'a> Matcher<'a> {
             }
             Note::ReceiveFreed(id) => {
                 let Some(end) = sender(id) else { return };
-                end.part(endpoint, || self.freed_by(peer));
-                end.forgotten.store(true, Ordering::Release);
-                endpoint.stir_pairs();
+                self.bereave(&end);
             }
         }
         endpoint.shared.control().ring(None);
@@ -312,10 +316,7 @@ impl<'a> Matcher<'a> {
         match offer.receiver.map(|receiver| endpoint.pairs.get(receiver)) {
             Some(end) => {
                 self.offers.remove(&key);
-                let Some(end) = end else { return };
-                end.part(endpoint, || self.freed_by(peer));
-                end.forgotten.store(true, Ordering::Release);
-                endpoint.stir_pairs();
+                end.inspect(|end| self.bereave(end));
             }
             // No receive will ever touch its memory.
             None if failed && in_line => {

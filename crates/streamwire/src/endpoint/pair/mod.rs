@@ -19,6 +19,7 @@ mod relay;
 mod remote;
 mod request;
 mod service;
+mod share;
 mod ship;
 mod waits;
 

@@ -12,7 +12,6 @@ use super::end::{End, Far};
 use crate::endpoint::Endpoint;
 use crate::endpoint::cpu::SHORT;
 use crate::error::Error;
-
 use crate::link::frame::Frame;
 use crate::link::network::{Berth, Landing, Loan, Network, PIECES_IN_FLIGHT};
 use crate::link::shared::Shared;

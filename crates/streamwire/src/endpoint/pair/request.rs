@@ -15,7 +15,6 @@ use super::end::{End, Hold, Holder};
 use crate::address::Status;
 use crate::buffer::storage::{Extent, Location, Storage, View};
 use crate::buffer::uses::{Dependencies, Lease, Parts};
-
 use crate::cuda::rounds::{self, DeviceHandle};
 use crate::endpoint::{Call, Endpoint};
 use crate::error::{Error, ErrorKind, Operation, Result};

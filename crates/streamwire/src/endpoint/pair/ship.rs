@@ -127,7 +127,10 @@ impl End {
         }
         let (began, mut collected) = (Instant::now(), false);
         let is_left = || front.is_ok() && began.elapsed() > SHARE_PATIENCE;
-        poll_until(|| (collected = counter.collect(), collected || self.peer.is_gone() || is_left()).1);
+        poll_until(|| {
+            collected = counter.collect();
+            collected || self.peer.is_gone() || is_left()
+        });
         front.map(|()| match collected {
             true if !receiver.head.has(gate::FAILED) => Shipped::Whole,
             false if !self.peer.is_gone() => Shipped::Lent(bytes),

@@ -161,9 +161,13 @@ impl Line {
         }
     }
 
+    fn say(&mut self, worker: &mut Worker, contact: &Contact, frame: Frame) {
+        self.send(worker, contact, Frames::from_elem(frame, 1), Cargo::default());
+    }
+
     /// Like [`Self::send`]. The bytes are copied only if UCX cannot take them now.
     pub fn send_borrowed(&mut self, worker: &mut Worker, contact: &Contact, frame: Frame, bytes: &[u8]) {
-        let packet = self.packet([frame].into_iter().collect());
+        let packet = self.packet(Frames::from_elem(frame, 1));
         let connection = self.connection.as_ref().filter(|_| self.sends.is_empty() && self.broken.is_none());
         if connection.is_some_and(|connection| worker.send_at_once(connection, &packet.encode(), bytes)) {
             (self.sent, self.spoke) = (self.sent + 1, true);
@@ -251,7 +255,7 @@ impl Line {
     /// Keeps the line alive, or finds that it is not. `limit` is the ticks of silence that mean so.
     pub fn tick(&mut self, worker: &mut Worker, contact: &Contact, limit: Option<(u32, Duration)>) {
         if !self.spoke && self.sends.is_empty() && !self.said_goodbye {
-            self.send(worker, contact, [Frame::Beat {}].into_iter().collect(), Cargo::default());
+            self.say(worker, contact, Frame::Beat {});
         }
         (self.spoke, self.silent) = (false, self.silent.saturating_add(1));
         if let Some((_, time)) = limit.filter(|&(ticks, _)| self.silent >= ticks) {
@@ -262,12 +266,7 @@ impl Line {
     /// Asks the peer to confirm that it has every packet. The line ends with its answer.
     pub fn say_goodbye(&mut self, worker: &mut Worker, contact: &Contact, in_order: bool) {
         if !self.said_goodbye {
-            self.send(
-                worker,
-                contact,
-                [Frame::Goodbye { in_order: in_order.into() }].into_iter().collect(),
-                Cargo::default(),
-            );
+            self.say(worker, contact, Frame::Goodbye { in_order: in_order.into() });
         }
     }
 
@@ -276,7 +275,7 @@ impl Line {
         if self.heard_goodbye.is_some() {
             self.say_goodbye(worker, contact, true);
         } else if self.sent == 0 {
-            self.send(worker, contact, [Frame::Beat {}].into_iter().collect(), Cargo::default());
+            self.say(worker, contact, Frame::Beat {});
         }
         let changed = self.fetch(worker, recipient) | self.reap(recipient);
         self.catch_up(recipient);

@@ -23,7 +23,6 @@ pub(super) struct Lines {
     /// Those that have been used. One that is over stays, so that it is never opened again.
     lines: BTreeMap<u32, Line>,
     busy: Vec<u32>,
-
     /// After the lines, whose requests it owns.
     pub worker: Worker,
 }

@@ -84,7 +84,7 @@ mod tests {
     use super::*;
 
     fn frames() -> impl Strategy<Value = Frames> {
-        let frame = (0..24u64, any::<[u64; HEADER / 8 - 1]>()).prop_filter_map("a code", |(code, fields)| {
+        let frame = (0..32u64, any::<[u64; HEADER / 8 - 1]>()).prop_filter_map("a code", |(code, fields)| {
             Frame::decode(bytemuck::cast_slice(&[&[code], &fields[..]].concat())).map(|(frame, _)| frame)
         });
         prop::collection::vec(frame, 1..=FRAMES).prop_map(Frames::from_vec)
