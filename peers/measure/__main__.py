@@ -45,6 +45,7 @@ def parse_options() -> argparse.Namespace:
     add("--openmpi", type=Path, metavar="PREFIX", help="that holds bin/mpirun (on PATH)")
     add("--mpich", type=Path, metavar="PREFIX", help="that holds bin/mpirun (on PATH)")
     add("--charm4py-mpi", metavar="PROGRAM", help="a Python whose Charm4Py is built over that Open MPI")
+    add("--untraced", metavar="PROGRAM", help="the same streamwire command, built with --cfg untraced")
     options = parser.parse_args()
     if options.write and options.no_write:
         parser.error("--write and --no-write contradict each other")
@@ -57,8 +58,9 @@ def measure(options: argparse.Namespace) -> int:
     file = out / "results.json"
     if file.exists():
         raise Error(f"{file} exists: name another folder with --out")
-    if options.charm4py_mpi:
-        program(options.charm4py_mpi, "--charm4py-mpi")
+    for option, name in {"--charm4py-mpi": options.charm4py_mpi, "--untraced": options.untraced}.items():
+        if name:
+            program(name, option)
     out.mkdir(parents=True, exist_ok=True)
     shell = Shell(out / "measure.log")
 
@@ -75,13 +77,13 @@ def measure(options: argparse.Namespace) -> int:
     results = Results(time.strftime("%Y-%m-%d"), machine.hardware(), machine.versions(), options.rounds)
     results.save(file)
     sections = {name: SECTIONS[name] for name in options.only or SECTIONS}
-    launcher = Launcher(machine, options.rounds, options.charm4py_mpi)
     mps = Mps(shell, len(machine.gpus))
     try:
         with (
             tempfile.TemporaryDirectory(prefix="measure-") as work,
             ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
+            launcher = Launcher(machine, Path(work), options.rounds, options.charm4py_mpi, options.untraced)
             runner = Runner(launcher, Builder(machine, Path(work), pool), mps, results, options.limit)
             runner.measure(sections, options.runs, deadline, file)
     finally:

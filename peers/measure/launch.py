@@ -27,15 +27,23 @@ BIND = ["--bind-to", "core:overload-allowed"]
 @dataclass
 class Launcher:
     machine: Machine
+    # A folder that is removed afterwards.
+    scratch: Path
     # The rounds in a batch and the solver's iterations, in place of the usual ones.
     rounds: int | None = None
     charm4py_mpi: str | None = None
+    untraced: str | None = None
 
     def streamwire(self, gpu: bool, ranks: int, words: Words, env: Env) -> Command:
         # With --keep-going no rank gets a signal, and one that is left alone ends with an error.
         options = ["--keep-going", "--no-bind"] if gpu else []
         env = env if gpu else {"STREAMWIRE_DEVICE": "none", **env}
         return Command([self.machine.streamwire, "run", "-n", ranks, *options, "--", *words], env)
+
+    def untraced_streamwire(self) -> Path:
+        if not self.untraced:
+            raise Absent("--untraced names no streamwire command that is built without tracing")
+        return program(self.untraced, "--untraced")
 
     def mpirun(self, name: str, gpu: bool, ranks: int, words: Words, env: Env, threads: int = 1) -> Command:
         launcher = self.machine.mpi(name).launcher

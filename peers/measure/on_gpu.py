@@ -6,7 +6,7 @@ from .launch import UCX_CUDA
 from .machine import OPEN_MPI
 from .plot import Plot, show_size
 from .probes import MIB, SIZES, Probe, bench
-from .rows import Row, Section, beside, by_size, hop, line, versus
+from .rows import Row, Section, beside, by_size, cost_of_tracing, hop, line, versus
 
 SHORT, LONG = SIZES[:3], SIZES[3:]
 MEMCPY = "The memcpy floor"
@@ -169,3 +169,7 @@ def scaling_gpu() -> Section:
     return Section(
         ["Case", "µs a message, from one thread with a window of 64", "In this case", "Ratio"], rows
     )
+
+
+def tracing_gpu() -> Section:
+    return cost_of_tracing({"GPU": (bench("latency --sizes 16,1M", rounds=400), [16, MIB])})

@@ -5,7 +5,7 @@ from .figures import Comparison, Figure, figure, on_a_line, time
 from .machine import MPICH, OPEN_MPI
 from .plot import Plot, show_size
 from .probes import KIB, MIB, SIZES, Probe, bench
-from .rows import Row, Section, beside, by_size, line, versus
+from .rows import Row, Section, beside, by_size, cost_of_tracing, line, versus
 
 
 def host() -> Section:
@@ -150,3 +150,11 @@ def at_rest() -> Section:
         for case, key in cases.items()
     ]
     return Section(["Blocked in", "Of a core, on one host", "Over TCP"], rows)
+
+
+def tracing() -> Section:
+    slices = bench("latency --memory host --sizes 16,4K,64K,1M", rounds=1000)
+    shared = bench("latency --memory host --allocator alloc --sizes 64K", rounds=1000)
+    return cost_of_tracing(
+        {"A slice": (slices, [16, 4 * KIB, 64 * KIB, MIB]), "From `alloc`": (shared, [64 * KIB])}
+    )

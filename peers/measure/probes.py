@@ -1,7 +1,8 @@
 """Every program that is run, with its arguments and settings. A peer with several settings is a list."""
 
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import PEERS, parse
 from .build import Program
@@ -54,6 +55,30 @@ def bench(arguments: str, *, ranks: int = 2, rounds: int | None = None, env: Env
     return Probe(
         name, gpu, command, parse.bench, cells=words[words.index("--size") + 1] if is_solver else None
     )
+
+
+def untraced(probe: Probe) -> Probe:
+    """A benchmark of ours, in the build that has no tracing."""
+
+    def command(launcher: Launcher, executable: Words) -> Command:
+        usual, other = probe.command(launcher, executable), launcher.untraced_streamwire()
+        return Command(
+            [other if word == launcher.machine.streamwire else word for word in usual.words], usual.env
+        )
+
+    return replace(probe, name=f"{probe.name}, built without tracing", command=command)
+
+
+def traced(probe: Probe) -> Probe:
+    """A benchmark of ours, with tracing on."""
+
+    def command(launcher: Launcher, executable: Words) -> Command:
+        usual, records = probe.command(launcher, executable), launcher.scratch / "records"
+        # Each run leaves tens of megabytes.
+        shutil.rmtree(records, ignore_errors=True)
+        return Command(usual.words, {**usual.env, "STREAMWIRE_TRACE": str(records)})
+
+    return replace(probe, name=f"{probe.name}, traced", command=command)
 
 
 def trials(launcher: Launcher, sizes: list[int], short: int, long: int) -> Words:

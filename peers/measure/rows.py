@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from .figures import Cell, Comparison, Figure, figure, time
 from .plot import Plot, show_size
-from .probes import SIZES, Probe
+from .probes import SIZES, Probe, traced, untraced
 
 Row = list[str | Cell]
 
@@ -55,3 +55,22 @@ def by_size(
         versus(f"{case}, {show_size(size)}", hop(ours, size), peer, hop(theirs, size, way), target)
         for size, target in targets.items()
     ]
+
+
+def cost_of_tracing(cases: dict[str, tuple[Probe, list[int]]]) -> Section:
+    def row(case: str, probe: Probe, size: int) -> Row:
+        off = Comparison(hop(probe, size), hop(untraced(probe), size))
+        times = [time(off.theirs), time(off.ours)]
+        return [
+            f"{case}, {show_size(size)}",
+            *times,
+            off.spread(),
+            "1.02",
+            off.verdict(1.02),
+            time(hop(traced(probe), size)),
+        ]
+
+    header = ["Hop", "µs without tracing", "With it off", "Ratio", "Target", "Met", "With it on"]
+    return Section(
+        header, [row(case, probe, size) for case, (probe, sizes) in cases.items() for size in sizes]
+    )

@@ -12,6 +12,7 @@ ON_GPU = (
     on_gpu.python,
     on_gpu.tcp,
     on_gpu.scaling_gpu,
+    on_gpu.tracing_gpu,
 )
 ON_HOST = (
     on_host.host,
@@ -23,5 +24,6 @@ ON_HOST = (
     on_host.thresholds,
     on_host.start_up,
     on_host.at_rest,
+    on_host.tracing,
 )
 SECTIONS = {make.__name__.replace("_", "-"): make() for make in (*ON_GPU, *ON_HOST)}

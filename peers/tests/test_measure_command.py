@@ -52,6 +52,18 @@ def test_a_peer_takes_turns_with_us_and_gets_its_best_setting(mocks):
     assert mocks.calls("mps") == ["mps -d", "mps quit"]
 
 
+def test_tracing_is_timed_off_and_on_beside_the_build_without_it(mocks):
+    usual = (mocks.bin / "streamwire").read_text()
+    mocks.program("untraced", usual[usual.index("case") :].replace('"hop_us": 10', '"hop_us": 8'))
+    mocks.streamwire(gpu=False, before_bench=f'echo "trace $STREAMWIRE_TRACE" >>"{mocks.folder}/calls"')
+    status, printed = mocks.measure("--only", "tracing", "--runs", "1", "--untraced", "untraced")
+    assert status == 0, printed
+    assert "| A slice, 16 B | 8.00 | 10.0 | 1.25 | 1.02 | no | 10.0 |" in mocks.page.read_text()
+    assert [line.endswith("/records") for line in mocks.calls("trace")] == [False, True] * 2
+    ranks = [line.partition(" -- ")[2].split()[0] for line in mocks.calls(("streamwire run", "untraced run"))]
+    assert ranks == [str(mocks.bin / name) for name in ("untraced", "streamwire", "streamwire") * 2]
+
+
 @pytest.mark.parametrize(
     ("on_four", "cause"),
     [
@@ -146,6 +158,7 @@ def test_earlier_results_are_not_overwritten(mocks):
         (["--runs", "0"], "not a whole number"),
         (["--only", "everything"], "invalid choice"),
         (["--streamwire", "absent"], "name it with --streamwire"),
+        (["--untraced", "absent"], "name it with --untraced"),
         (["--mpich", "absent"], "has no mpirun of MPICH"),
     ],
 )

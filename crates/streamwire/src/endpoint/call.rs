@@ -116,7 +116,7 @@ impl State {
         let id = self.ops.insert(Op {
             what: entry.what,
             serial: self.made,
-            span: self.tracer.as_ref().map(|tracer| tracer.begin_entry(entry)),
+            span: self.tracer.get().map(|tracer| tracer.begin_entry(entry)),
             group: entry.group.clone(),
             form: entry.form,
             bytes: entry.bytes.clone(),

@@ -207,7 +207,7 @@ impl Endpoint {
         self.stop_pairs();
         self.stop_regions();
         self.surveys.stop();
-        self.tracer.as_ref().inspect(|tracer| tracer.stop());
+        self.tracer.get().inspect(|tracer| tracer.stop());
         self.shared.control().ring(Some(Urgency::Urgent));
         self.hub.shut(in_order);
         self.network.as_ref().inspect(|network| network.leave(in_order, deadline));

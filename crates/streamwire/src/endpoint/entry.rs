@@ -119,7 +119,7 @@ impl Endpoint {
             context: call.context,
             form: call.form(),
             deadline: call.deadline,
-            called: self.tracer.as_ref().map_or(0, |_| recorder::now()),
+            called: self.tracer.get().map_or(0, |_| recorder::now()),
             alone: false,
             null: item.peer == Source::Null,
             bytes: Bytes { address: 1, len: 0, shape: None, location: Location::Pageable },

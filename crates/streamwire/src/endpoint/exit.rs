@@ -36,7 +36,7 @@ pub(crate) fn deliver_at_exit(is_normal: bool) {
     // A forked child has the list, but none of the threads.
     let is_due = |endpoint: &Arc<Endpoint>| {
         endpoint.cards[endpoint.rank as usize].process.id == std::process::id()
-            && (is_normal || endpoint.tracer.is_some())
+            && (is_normal || endpoint.tracer.get().is_some())
     };
     // Side by side, since ranks need not have joined their jobs in one order, and on threads that have all their locals.
     let start = |endpoint: Arc<Endpoint>| {
@@ -44,7 +44,7 @@ pub(crate) fn deliver_at_exit(is_normal: bool) {
         let own = Arc::clone(&pulse);
         let deliver = move || {
             is_normal.then(|| endpoint.deliver(&own));
-            endpoint.tracer.as_ref().inspect(|tracer| tracer.flush());
+            endpoint.tracer.get().inspect(|tracer| tracer.flush());
         };
         Some((thread::Builder::new().name("sw-exit".into()).spawn(deliver).ok()?, pulse))
     };

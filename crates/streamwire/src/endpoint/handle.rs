@@ -344,7 +344,7 @@ impl Errand {
     pub fn run(self) {
         let Self { endpoint, ops, waits } = &self;
         let mut state = endpoint.state.lock();
-        if let Some(tracer) = endpoint.tracer.as_ref().filter(|_| *waits) {
+        if let Some(tracer) = endpoint.tracer.get().filter(|_| *waits) {
             ops.iter().filter_map(|&id| state.op(id).span).for_each(|span| tracer.ready(span));
         }
         ops.iter().for_each(|&id| state.set_going(id));

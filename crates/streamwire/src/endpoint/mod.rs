@@ -61,7 +61,7 @@ use self::peers::Rank;
 use self::reserve::Reserve;
 use self::state::State;
 use self::survey::Surveys;
-use self::tracer::Tracer;
+use self::tracer::Tracing;
 use self::vigil::Sleepers;
 use crate::config::Config;
 use crate::cuda::device::Device;
@@ -107,7 +107,7 @@ pub(crate) struct Endpoint {
     state: Mutex<State>,
     sleepers: Sleepers,
     surveys: Surveys,
-    tracer: Option<Arc<Tracer>>,
+    tracer: Tracing,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -132,7 +132,7 @@ impl Endpoint {
         crate::idle::expect_ranks(cards[rank].ranks_on_own_cpus(&cards));
         let ranks: Vec<_> = cards.iter().map(|_| Rank::default()).collect();
         let recorder = config.is_traced().then(|| Recorder::new(&config, job, rank, &cards)).transpose()?;
-        let tracer = recorder.map(|recorder| Tracer::new(rank as u32, recorder));
+        let tracer = Tracing::new(rank as u32, recorder);
         let endpoint = Arc::new(Self {
             rank: rank as u32,
             policy: config.policy(),
@@ -174,7 +174,7 @@ impl Endpoint {
         self.spawn("sw-sockets", None, |endpoint| endpoint.hub.serve(endpoint.size(), endpoint))?;
         self.spawn("sw-status", None, Self::serve_surveys)?;
         self.network.iter().try_for_each(|_| self.spawn("sw-network", cpu, Self::serve_network))?;
-        self.tracer.iter().try_for_each(|_| self.spawn("sw-trace", None, Self::serve_tracer))
+        self.tracer.get().iter().try_for_each(|_| self.spawn("sw-trace", None, Self::serve_tracer))
     }
 
     fn progress_cpu(&self) -> Option<usize> {

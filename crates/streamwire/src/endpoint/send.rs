@@ -91,7 +91,7 @@ impl State {
             return Ok(());
         }
         self.send_inline(endpoint, peer, key, None)?;
-        self.tracer.as_ref().inspect(|tracer| tracer.note_failed_send(peer.rank, key));
+        self.tracer.get().inspect(|tracer| tracer.note_failed_send(peer.rank, key));
         Ok(())
     }
 

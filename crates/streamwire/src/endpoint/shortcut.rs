@@ -58,7 +58,7 @@ impl State {
     fn is_calm(&mut self, peer: &Peer) -> bool {
         self.refusal.is_none()
             && self.unreported.is_empty()
-            && self.tracer.is_none()
+            && self.tracer.get().is_none()
             && self.channel(peer.rank).fate == Fate::Alive
     }
 

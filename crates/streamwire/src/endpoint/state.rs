@@ -21,7 +21,7 @@ use super::lockout::Lockout;
 use super::op::{Op, OpId, Role, Transfer};
 use super::remote::Ledger;
 use super::stock::{Kit, Needs, Stall, Stock};
-use super::tracer::Tracer;
+use super::tracer::Tracing;
 use crate::buffer::storage::Storage;
 use crate::error::{Error, Operation, Result};
 use crate::failure::Failure;
@@ -79,7 +79,7 @@ pub(super) struct State {
     pub ops: Slab<Op>,
     /// How many there have been.
     pub made: u64,
-    pub tracer: Option<Arc<Tracer>>,
+    pub tracer: Tracing,
     /// The operations with CPU steps to run, a failure to wind up, or a task to wake.
     pub agenda: Agenda,
     pub flights: Vec<Flights>,
@@ -133,7 +133,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(fates: impl Iterator<Item = Arc<FateCell>>, tracer: Option<Arc<Tracer>>) -> Self {
+    pub fn new(fates: impl Iterator<Item = Arc<FateCell>>, tracer: Tracing) -> Self {
         let channel = |cell| Channel {
             producer: Producer::default(),
             fate: Fate::Alive,
@@ -205,7 +205,7 @@ impl State {
                 },
             );
         self.launched += 1;
-        self.tracer.as_ref().inspect(|tracer| tracer.land_at(end));
+        self.tracer.get().inspect(|tracer| tracer.land_at(end));
         // Threads that share a side stream may come here out of order.
         let queue = &mut self.flights[index].queue;
         queue.insert(

@@ -36,6 +36,22 @@ enum Sighting {
     End(Span, Arc<dyn Fallible>),
 }
 
+/// A rank's tracer, if it is traced.
+#[derive(Clone, Default)]
+pub(super) struct Tracing(Option<Arc<Tracer>>);
+
+impl Tracing {
+    pub fn new(rank: u32, recorder: Option<Recorder>) -> Self {
+        Self(recorder.map(|recorder| Arc::new(Tracer { rank, recorder, lookout: Lookout::new() })))
+    }
+
+    /// `--cfg untraced` compiles every use away, for the build that tracing's cost is measured against.
+    #[inline]
+    pub fn get(&self) -> Option<&Tracer> {
+        self.0.as_deref().filter(|_| !cfg!(untraced))
+    }
+}
+
 /// It dereferences to its recorder.
 pub(super) struct Tracer {
     rank: u32,
@@ -52,10 +68,6 @@ impl Deref for Tracer {
 }
 
 impl Tracer {
-    pub fn new(rank: u32, recorder: Recorder) -> Arc<Self> {
-        Arc::new(Self { rank, recorder, lookout: Lookout::new() })
-    }
-
     /// Begins a transfer that `lane` orders, or else the calling thread, and that is ready `after` some points.
     pub fn begin_after(
         &self,
@@ -138,7 +150,7 @@ impl State {
     /// For a send that is over in its call.
     pub fn note_sent(&mut self, entry: &Entry<'_>, status: Status) -> Posted {
         self.count(entry.what.peer.unwrap_or_default(), true, status.path, status.nbytes as u64);
-        if let Some(tracer) = &self.tracer {
+        if let Some(tracer) = self.tracer.get() {
             let span = tracer.begin_entry(entry);
             tracer.match_message(span, &entry.what, status);
             tracer.finish(span);
@@ -149,13 +161,13 @@ impl State {
     pub fn note_conclusion(&mut self, id: OpId) {
         let op = &self.ops[id as usize];
         let (Some(peer), Some(status), None) = (op.what.peer, op.status, &op.failed) else { return };
-        self.tracer.as_ref().zip(op.span).inspect(|(tracer, span)| tracer.finish(*span));
+        self.tracer.get().zip(op.span).inspect(|(tracer, span)| tracer.finish(*span));
         self.count(peer, op.what.sends, status.path, status.nbytes as u64);
     }
 
     #[inline]
     pub fn trace_match(&self, id: OpId) {
-        let Some(tracer) = &self.tracer else { return };
+        let Some(tracer) = self.tracer.get() else { return };
         let op = &self.ops[id as usize];
         op.span.zip(op.status).inspect(|&(span, status)| tracer.match_message(span, &op.what, status));
     }
@@ -163,14 +175,14 @@ impl State {
     pub fn trace_failure(&self, id: OpId, error: &Error) {
         let op = &self.ops[id as usize];
         let withdrawn = op.posted || error.kind() == ErrorKind::Cancelled;
-        self.tracer.as_ref().zip(op.span).inspect(|(tracer, span)| tracer.fail(*span, error, withdrawn));
+        self.tracer.get().zip(op.span).inspect(|(tracer, span)| tracer.fail(*span, error, withdrawn));
     }
 }
 
 impl Endpoint {
     /// The two threads of a rank that is traced: this one keeps the time, and the other writes.
     pub(super) fn serve_tracer(&self) {
-        let Some(tracer) = &self.tracer else { return };
+        let Some(tracer) = self.tracer.get() else { return };
         std::thread::scope(|scope| {
             let (stop, stopped) = std::sync::mpsc::channel::<()>();
             scope.spawn(move || {

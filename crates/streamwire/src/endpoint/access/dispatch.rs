@@ -194,7 +194,7 @@ impl Dispatch<'_, '_> {
         if self.carry.positions.is_empty() && self.carry.signal.is_none() && !self.carry.flushes {
             return Ok(());
         }
-        let Some(tracer) = &endpoint.tracer else { return self.queue(target).map(drop) };
+        let Some(tracer) = endpoint.tracer.get() else { return self.queue(target).map(drop) };
         let after: Dependencies = self.entry.behind.iter().chain(&ahead).cloned().collect();
         let span = self.attachment.trace(tracer, &what, len, target.lane(), &after);
         let over = self.queue(target).inspect_err(|error| tracer.fail(span, error, false))?;
@@ -388,7 +388,7 @@ impl Tenancy for Standing {
     fn launched(&self, start: &Point) {
         self.attachment.fuse.take_off(&self.endpoint, Flight::of_graph(start));
         self.attachment.count(&mut self.endpoint.state.lock(), &self.what, self.len);
-        if let Some(tracer) = &self.endpoint.tracer {
+        if let Some(tracer) = self.endpoint.tracer.get() {
             let span = self.attachment.trace(
                 tracer,
                 &self.what,

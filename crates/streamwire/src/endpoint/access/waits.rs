@@ -112,7 +112,7 @@ impl Watch {
 
     /// Follows the run of it that begins at `start`.
     fn trace(&self, endpoint: &Endpoint, start: &Point) {
-        if let Some(tracer) = &endpoint.tracer {
+        if let Some(tracer) = endpoint.tracer.get() {
             let span = tracer.begin_after(&self.fuse.what, 0, Some(&start.lane), std::slice::from_ref(start));
             tracer.end_at(span, Some(&start.lane.at(start.value + 1)), Arc::clone(&self.fuse) as _);
         }
@@ -297,7 +297,7 @@ impl Exposure {
                 }
             })
         };
-        let tracer = endpoint.tracer.as_ref().filter(|_| call.blocking);
+        let tracer = endpoint.tracer.get().filter(|_| call.blocking);
         let span = tracer.map(|tracer| tracer.begin_after(&what, 0, None, &[]));
         let outcome = wait().map_err(|error| self.group.error(error).during(what));
         if let Some((tracer, span)) = tracer.zip(span) {

@@ -362,7 +362,7 @@ impl Hold {
     pub fn launched(&self, start: &Point) {
         self.end.fly(&self.endpoint, Flight::of_graph(start));
         self.end.uncounted.fetch_add(self.rounds, Ordering::Relaxed);
-        if let Some(tracer) = &self.endpoint.tracer {
+        if let Some(tracer) = self.endpoint.tracer.get() {
             for _ in 0..self.rounds {
                 let span = tracer.begin_after(
                     &self.end.what,

@@ -145,7 +145,7 @@ impl<'a> Share<'a> {
         };
         if !matches!(target, Target::Captured(_)) {
             end.uncounted.fetch_add(1, Ordering::Relaxed);
-            round.span = self.request.endpoint.tracer.as_ref().map(|tracer| {
+            round.span = self.request.endpoint.tracer.get().map(|tracer| {
                 let after: Dependencies =
                     self.after.iter().cloned().chain(target.lane().map(Lane::next)).collect();
                 tracer.begin_after(&end.what, end.cut.total(), target.lane(), &after)
@@ -167,7 +167,7 @@ impl<'a> Share<'a> {
         match (verb, over) {
             (Verb::Wait, over) => {
                 if let (Some(span), Some(tracer), Some(end)) =
-                    (round.span, &request.endpoint.tracer, request.end())
+                    (round.span, request.endpoint.tracer.get(), request.end())
                 {
                     tracer.end_at(span, over.as_ref(), Arc::clone(end) as _);
                 }
