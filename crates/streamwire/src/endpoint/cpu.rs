@@ -41,10 +41,6 @@ struct Ends {
 }
 
 impl Job {
-    fn is_short(&self) -> bool {
-        self.span.len <= SHORT
-    }
-
     /// # Safety
     /// Its operation is marked as copying, which keeps every range valid.
     pub unsafe fn run(&self) -> io::Result<()> {
@@ -236,9 +232,10 @@ impl Op {
 }
 
 impl State {
-    /// Runs an operation's CPU steps as far as they go. If `long`, it may return a job, to be run unlocked and then
-    /// [finished](Self::finish_job).
+    /// Runs an operation's CPU steps until they would have copied more than is short. If `long`, it returns the job
+    /// that it has stopped at, to be run unlocked and then [finished](Self::finish_job).
     pub fn run_cpu_steps(&mut self, endpoint: &Endpoint, id: OpId, long: bool) -> Option<Job> {
+        let mut copied = 0;
         loop {
             let op = self.op(id);
             let transfer = op.transfer.as_ref().filter(|transfer| op.is_live() && !transfer.copying)?;
@@ -262,10 +259,12 @@ impl State {
                 transfer.own_slot(&endpoint.shared).filter(|_| finished)?.finished.raise(UP);
                 return None;
             };
-            transfer.copying = true;
-            if !job.is_short() {
-                return Some(job);
+            copied += job.span.len;
+            if copied > SHORT {
+                transfer.copying = long;
+                return long.then_some(job);
             }
+            transfer.copying = true;
             // SAFETY: the operation is marked as copying.
             let result = unsafe { job.run() };
             self.finish_job(endpoint, &job, result);
