@@ -110,6 +110,10 @@ impl Endpoint {
             vigil.note();
             let polls = is_busy || !cue.rings(&state);
             self.doze(&mut state, polls, rings, nap, deadline);
+            // It is back to make the passes for what another thread has started, whose flags may be about to rise.
+            if !polls && !state.agenda.is_empty() {
+                idle.reset();
+            }
             if (state.has_flights() || state.closing)
                 && gpu_checked.get_or_insert_with(Instant::now).elapsed() > GPU_CHECK
             {

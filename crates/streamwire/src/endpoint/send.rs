@@ -145,6 +145,7 @@ impl State {
         let (ring, control) = (memory.ring_from(endpoint.rank), memory.control());
         let board = control.board.try_lock(endpoint.rank).ok_or(Stall::Peer)?;
         let found = board.look_ahead(ring, &mut self.channel(rank).producer, key);
+        self.channel(rank).expects = matches!(found, Some((_, Receiver::Expects(_))));
         let Routed { transfer, body, path, urgency } = match found.map(|(_, receiver)| receiver) {
             Some(Receiver::Expects(slot)) => self.push(endpoint, entry, peer, slot)?,
             Some(Receiver::Fetches { attended }) => self.offer(endpoint, entry, peer, Some(attended))?,

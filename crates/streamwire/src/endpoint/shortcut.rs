@@ -75,7 +75,8 @@ impl State {
         local: Local,
         bytes: &[u8],
     ) -> Option<Path> {
-        let memory = peer.memory.as_ref().filter(|_| local.len <= SHORT)?;
+        let memory =
+            peer.memory.as_ref().filter(|_| local.len <= SHORT && !self.channel(peer.rank).expects)?;
         let path =
             endpoint.policy.offer(peer.reach, self.as_first(endpoint, local, peer.same_process), false).path;
         if path == Path::Direct {
@@ -110,6 +111,7 @@ impl State {
             Some(claim.is_some())
         };
         let Some(is_matched) = { announce }() else {
+            self.channel(peer.rank).expects = true;
             self.stock.give_back(kit);
             return None;
         };

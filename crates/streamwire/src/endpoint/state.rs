@@ -53,6 +53,8 @@ pub(super) struct Channel {
     /// Messages that have failed while it was not connected or its ring was full, of which it is told first.
     pub untold: Vec<Key>,
     lingering: VecDeque<Lingering>,
+    /// The last send met a receive with a window of its own, so staging the next one ahead would likely be in vain.
+    pub expects: bool,
 
     /// Knows why it is gone.
     pub cell: Arc<FateCell>,
@@ -142,6 +144,7 @@ impl State {
             mourned: false,
             untold: Vec::new(),
             lingering: VecDeque::new(),
+            expects: false,
             cell,
             ledger: Ledger::default(),
             counts: Counts::default(),
