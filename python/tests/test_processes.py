@@ -1,6 +1,7 @@
 """spawn, the command, signals, forks and exits."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -381,6 +382,26 @@ def test_the_command_starts_itself_as_ranks():
         assert done.returncode == 0 and "exact" in done.stdout
     assert sw.__version__ in subprocess.check_output([*COMMAND, "info"], text=True)
     assert subprocess.run([*COMMAND, "nonsense"], capture_output=True).returncode == 2
+
+
+def test_a_long_wait_is_reported_and_traced(tmp_path, monkeypatch):
+    program = """
+        comm = sw.init(report_after=1)
+        if comm.rank == 0:
+            comm.recv(np.zeros(1), 1, 3)
+        else:
+            while "report_after" not in open(os.environ["ERRORS"]).read():
+                time.sleep(0.05)
+            comm.send(np.zeros(1), 0, 3)
+    """
+    errors, trace = tmp_path / "errors", tmp_path / "trace.json"
+    monkeypatch.setenv("ERRORS", str(errors))
+    errors.touch()
+    redirect = "os.dup2(os.open(os.environ['ERRORS'], os.O_WRONLY | os.O_APPEND), 2)"
+    assert_clean(run(redirect + textwrap.dedent(program), 2, ["--trace", trace]))
+    assert "for tag 3 from rank 1 (recv" in errors.read_text()
+    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {"recv from 1", "send to 0"} <= names
 
 
 def test_the_command_passes_ctrl_c_on():

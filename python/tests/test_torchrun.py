@@ -27,6 +27,23 @@ else:
     os.write(1, b"%d" % total)
 """
 
+ASKING = """
+import os, subprocess, sys
+import streamwire as sw
+
+comm = sw.init("cpu")
+if comm.rank == 0:
+    comm.recv(bytearray(1), 1, 3)
+else:
+    comm.send(b"a", 0, 4)
+    status = [sys.executable, "-m", "streamwire", "status", str(os.getppid())]
+    while b"which has sent" not in (report := subprocess.check_output(status)):
+        pass
+    os.write(1, report)
+    comm.send(b"a", 0, 3)
+comm.close()
+"""
+
 RESTARTED = """
 import os
 import numpy as np
@@ -102,6 +119,11 @@ def test_jacobi_on_two_nodes(python, ports):
 def test_the_backend_under_torchrun(python):
     job = torchrun(python, *ONE_NODE, "--nproc-per-node=2", "--no-python", sys.executable, "-c", BACKEND)
     assert output(job) == "22"
+
+
+def test_status_finds_a_job_by_its_torchrun(python):
+    job = torchrun(python, *ONE_NODE, "--nproc-per-node=2", "--no-python", sys.executable, "-c", ASKING)
+    assert "rank 0 waits for tag 3 from rank 1, which has sent tag 4" in output(job)
 
 
 def test_the_backend_needs_a_store_on_several_nodes_of_our_launcher(python, ports):

@@ -76,6 +76,19 @@ fn wildcards_that_all_wait_are_a_finding() {
 }
 
 #[test]
+fn launch_blocking_is_named_for_the_ranks_that_wait() {
+    let account = |(rank, waits)| {
+        let mut account = Account { rank, launch_blocking: true, ..Account::default() };
+        account.list(waits, vec![]);
+        account
+    };
+    let findings = |waits| Report::new(JobId(1), [(0, vec![]), (1, waits)].map(account).into()).findings;
+    assert!(findings(vec![]).is_empty());
+    let last = findings(vec![receive(0, 3)]).pop().unwrap_or_default();
+    assert!(last.starts_with("CUDA_LAUNCH_BLOCKING=1 is set for rank 1:"), "{last}");
+}
+
+#[test]
 fn the_report_of_the_largest_ring_is_short() {
     let size = 1 << 16;
     let report = report((0..size).map(|rank| (vec![receive((rank + 1) % size, 0)], vec![])));

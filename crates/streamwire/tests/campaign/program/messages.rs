@@ -303,6 +303,33 @@ pub fn lapse(turn: &mut Turn<'_>) -> Result<()> {
     }
 }
 
+/// Each end tries to cancel its half of a message, and makes it again if that works.
+pub fn retract(turn: &mut Turn<'_>) -> Result<()> {
+    let (peer, len, tag) = (turn.peer(), turn.len(), turn.tag(0));
+    let (comm, slab, pause) = (turn.comm, turn.slab(len)?, Duration::from_micros(turn.own.u64(..300)));
+    turn.leads().then(|| turn.fill(&slab, 0)).transpose()?;
+    let mut request =
+        if turn.leads() { comm.isend(&slab.view, peer, tag)? } else { comm.irecv(&slab.view, peer, tag)? };
+    thread::sleep(pause);
+    let is_cancelled = request.cancel();
+    if turn.leads() {
+        if is_cancelled {
+            let second = turn.slab(len)?;
+            turn.fill(&second, 1).and_then(|()| comm.send(&second.view, peer, tag))?;
+        } else {
+            request.wait()?;
+        }
+        return comm.send(&[u8::from(is_cancelled)], peer, turn.tag(1));
+    }
+    let status = match is_cancelled {
+        true => turn.check(&slab, &[]).and_then(|()| comm.recv(&slab.view, peer, tag)),
+        false => request.wait(),
+    }?;
+    let mut index = [0u8];
+    comm.recv(&mut index, peer, turn.tag(1))?;
+    turn.check_message(&slab, status, (peer, index[0].into()), len)
+}
+
 fn excuse(outcome: Result<()>, kind: ErrorKind) -> Result<()> {
     outcome.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
 }

@@ -54,7 +54,7 @@ const fn activity(
     Activity { name, run, cast, weight }
 }
 
-static ACTIVITIES: [Activity; 18] = [
+static ACTIVITIES: [Activity; 19] = [
     activity("flood", messages::flood, Cast::Two, 1),
     activity("window", messages::window, Cast::Two, 8),
     activity("scope", messages::scope, Cast::Two, 1),
@@ -66,6 +66,7 @@ static ACTIVITIES: [Activity; 18] = [
     activity("relay", messages::relay, Cast::Several, 3),
     activity("channel", messages::channel, Cast::Two, 2),
     activity("lapse", messages::lapse, Cast::Two, 1),
+    activity("retract", messages::retract, Cast::Two, 2),
     activity("persistent", rounds::persistent, Cast::Two, 3),
     activity("partitioned", rounds::partitioned, Cast::Two, 3),
     activity("border", rounds::border, Cast::Two, 1),
