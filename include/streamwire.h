@@ -521,6 +521,10 @@ sw_result_t sw_with_timeout(const sw_comm_t *comm, double seconds, sw_comm_t **t
 // stream, before trusting what the stream has computed.
 sw_result_t sw_check(const sw_comm_t *comm);
 
+// Blocks until no transfer that has failed can touch its buffer. Call it after a failure, before reusing or freeing
+// one: a peer that is stopped in the middle of a copy, or a copy engine, can hold it after the failure is reported.
+sw_result_t sw_reclaim(const sw_comm_t *comm);
+
 // Finishes what is queued, leaves the job, and returns the first failure that has not been reported. The handle is
 // gone either way. Other handles to the communicator still have to be released.
 //

@@ -145,6 +145,13 @@ pub extern "C" fn sw_check(comm: Option<&sw_comm_t>) -> sw_result_t {
     entry("check", || Ok(required(comm, "comm")?.comm.check()?))
 }
 
+/// Blocks until no transfer that has failed can touch its buffer. Call it after a failure, before reusing or freeing
+/// one: a peer that is stopped in the middle of a copy, or a copy engine, can hold it after the failure is reported.
+#[unsafe(no_mangle)]
+pub extern "C" fn sw_reclaim(comm: Option<&sw_comm_t>) -> sw_result_t {
+    entry("reclaim", || Ok(required(comm, "comm")?.comm.reclaim()?))
+}
+
 /// Finishes what is queued, leaves the job, and returns the first failure that has not been reported. The handle is
 /// gone either way. Other handles to the communicator still have to be released.
 ///

@@ -440,6 +440,13 @@ impl Comm {
         call(py, || Ok(rank.comm.check()?))
     }
 
+    /// Block until no transfer that has failed can touch its array. Call it after a failure, before reusing one.
+    #[pyo3(signature = (*, timeout = None))]
+    fn reclaim(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<()> {
+        let rank = self.rank.get()?;
+        call(py, || Ok(rank.begin(timeout).reclaim()?))
+    }
+
     /// Finish what is queued, leave the job, and raise a failure that has not been reported.
     ///
     /// The interpreter's exit does the same. A communicator from ``dup`` or ``split`` only refuses later calls.

@@ -136,6 +136,13 @@ impl Error {
         self
     }
 
+    /// For a failure that is returned before its transfer has let go of the buffer.
+    #[cold]
+    pub(crate) fn with_buffer_in_use(mut self) -> Self {
+        Arc::make_mut(&mut self.0).cause += ". Its buffer is still in use: call reclaim before you touch it";
+        self
+    }
+
     /// Renumbers the rank that the cause blames, unless the error names its operation already.
     ///
     /// A cause blames the rank that it begins with, or the one that a system call was about. Any other is part of a

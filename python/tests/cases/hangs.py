@@ -1,4 +1,4 @@
-"""Reports, counters and cancelling."""
+"""Reports, counters, cancelling and reclaiming."""
 
 import json
 import time
@@ -45,6 +45,21 @@ def a_cancelled_receive_leaves_its_message(comm, kit):
     assert not any(request.cancel() for request in requests)
     sw.wait_all(requests)
     assert (kit.get(first).max(), kit.get(second).min()) == (0, 1)
+
+
+@case("cpu-numpy")
+def a_reclaimed_array_gets_no_late_write(comm, kit):
+    array = np.full(LONG, comm.rank, "uint8")
+    if comm.rank == 0:
+        with pytest.raises(sw.Timeout):
+            comm.irecv(array, 1, 6).wait(timeout=0.01)
+        comm.reclaim(timeout=20)
+    comm.barrier()
+    if comm.rank == 0:
+        comm.recv(other := np.zeros_like(array), 1, 6)
+        assert other.all() and not array.any()
+    else:
+        comm.send(array, 0, 6)
 
 
 @case("cpu-numpy")

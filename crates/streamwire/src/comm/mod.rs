@@ -397,6 +397,13 @@ impl Comm {
         self.endpoint().check()
     }
 
+    /// Blocks until no transfer that has failed can touch its buffer. A peer that is stopped in the middle of a copy, or
+    /// a copy engine, can hold one after the failure is reported. It covers all of this rank's communicators, and
+    /// returns no failure but its own `Timeout`, or `Closed` for a buffer that an abort has left in use.
+    pub fn reclaim(&self) -> Result<()> {
+        self.endpoint().reclaim(deadline_after(self.timeout))
+    }
+
     /// Asks every rank of the job what it waits for and what it holds unmatched, as `streamwire status` does. Their
     /// programs take no part. A rank that does not answer is given two seconds.
     pub fn report(&self) -> Result<Report> {

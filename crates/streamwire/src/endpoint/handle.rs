@@ -63,7 +63,9 @@ impl Op {
     }
 
     fn outcome(&self) -> Result<Status> {
-        self.failed.as_ref().map_or(Ok(self.status.unwrap_or(Status::NULL)), |failed| Err(failed.report()))
+        let Some(failed) = &self.failed else { return Ok(self.status.unwrap_or(Status::NULL)) };
+        let error = failed.report();
+        Err(if !self.over && self.is_overdue() { error.with_buffer_in_use() } else { error })
     }
 }
 

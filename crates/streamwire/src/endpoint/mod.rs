@@ -30,6 +30,7 @@ mod peers;
 mod pool;
 mod progress;
 mod quick;
+mod reclaim;
 mod recv;
 mod remote;
 mod reserve;

@@ -13,7 +13,7 @@ use crate::endpoint::Endpoint;
 use crate::endpoint::op::Failed;
 use crate::endpoint::tracer::Tracer;
 use crate::endpoint::trouble::{Fallible, Flight, LAST_CHANCE, Phase, Trouble};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::failure::Failure;
 use crate::group::Numbering;
 use crate::trace::record::Strand;
@@ -98,6 +98,11 @@ impl End {
     /// Whether it has failed, and nothing of it is left on any stream.
     pub fn is_wound_up(&self) -> bool {
         self.is_released() && !self.has_flights()
+    }
+
+    /// Whether it has failed, and its peer or a stream may yet touch its buffer.
+    pub fn is_winding_up(&self) -> bool {
+        self.has_failed() && !self.retired.load(Ordering::Acquire) && !self.is_wound_up()
     }
 
     /// Must come before the acts are queued, so that they find the gate closed if they are behind a failure.
@@ -194,6 +199,10 @@ impl End {
 impl Pairs {
     pub(in crate::endpoint) fn fallibles(&self) -> impl Iterator<Item = Arc<dyn Fallible>> {
         self.all().into_iter().map(|end| end as _)
+    }
+
+    pub(in crate::endpoint) fn winding_up(&self) -> Option<Operation> {
+        self.ends.lock().values().find(|end| end.is_winding_up()).map(|end| end.what)
     }
 }
 

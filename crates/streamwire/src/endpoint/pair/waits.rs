@@ -192,7 +192,9 @@ impl Request {
 
     fn complete(call: &Call<'_>, requests: &[&Self], verb: &Verb<'_>) -> Result<()> {
         Self::reach(requests, &Self::perform(call, requests, verb)?);
-        requests.iter().map(|request| request.outcome()).fold(Ok(()), Result::and)
+        let outcome = requests.iter().map(|request| request.outcome()).fold(Ok(()), Result::and);
+        let is_held = || requests.iter().filter_map(|request| request.end()).any(|end| end.is_winding_up());
+        outcome.map_err(|error| if is_held() { error.with_buffer_in_use() } else { error })
     }
 
     /// Checks a thread's call before it waits. `false` means that it has a match to wait for, and does not block.

@@ -94,6 +94,7 @@ impl Rank {
         } else if self.case.lasts(self.own) {
             self.row().enter(Stage::Mourning);
             self.mourn(&patient);
+            patient.reclaim()?;
             player.reclaim_buffers();
             // Requests that a failed step has dropped may have failed since.
             while let Err(error) = comm.check() {
