@@ -263,6 +263,7 @@ def region_calls_are_captured(comm, kit):
     comm.barrier()
     for _ in range(10):
         replay()
+    kit.synchronize()
     assert set(kit.get(total).tolist()) == {55}
     comm.barrier()
 

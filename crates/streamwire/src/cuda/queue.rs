@@ -74,6 +74,10 @@ impl Queue {
         Ok(context)
     }
 
+    pub fn is_legacy(&self) -> bool {
+        self.stream.0 as usize <= 1
+    }
+
     /// Whether the handle means another stream in each thread.
     pub fn is_per_thread(&self) -> bool {
         self.stream.0 as usize == 2

@@ -125,7 +125,14 @@ impl Attachment {
             };
             let _entered = if access.flushes { self.enter_regardless() } else { self.enter()? };
             self.fuse.outcome()?;
-            Dispatch { endpoint, attachment: self, entry, carry, _entered }.run(&target, access.flushes)
+            Dispatch { endpoint, attachment: self, entry, carry, _entered }.run(&target, access.flushes)?;
+            // The owner may be blocked in the same way, behind an access to this rank.
+            if let (Target::Cuda(queue), Spot::Unknown) = (&target, &self.mapping().memory)
+                && self.granted().on_device
+            {
+                endpoint.spare_copier(queue, &queue.lane.at(queue.lane.issued()), &self.fuse, call.deadline);
+            }
+            Ok(())
         };
         run().map_err(|error| self.fuse.group.error(error).during(what))
     }

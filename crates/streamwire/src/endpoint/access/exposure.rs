@@ -140,6 +140,7 @@ impl Exposure {
             if export.as_ref().is_err_and(|&reason| reason == Reason::NotExportable) {
                 return Err(unshareable(bytes.address));
             }
+            endpoint.regions.copier.start(endpoint, gpu)?;
             counters = gpu.has_kernels().then(|| Self::counters(endpoint, gpu, signals)).transpose()?;
             ready.extend(counters.as_ref().map(|(_, cleared)| cleared.clone()));
         }

@@ -149,7 +149,7 @@ impl Endpoint {
             Err(error) => return request.exposure.turn_out(self, &request.seat, &error),
         };
         if matches!(request.exposure.bytes.location, Location::Device(_)) {
-            return self.regions.copier.submit(self, request, bytes.to_vec());
+            return self.regions.copier.submit(request, bytes.to_vec());
         }
         let mut brought = vec![0; if request.puts { 0 } else { request.len }];
         let (from, to) =

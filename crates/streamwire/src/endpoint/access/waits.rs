@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use streamwire_proto::route::{Reach, Reason};
 
 use super::Tenancy;
 use super::census::signal_wait;
@@ -13,6 +14,7 @@ use super::exposure::{Books, Exposure, Stage};
 use super::fuse::{Fault, Fuse};
 use super::relay::{Relay, Step, Timer};
 use super::signals::check_signal;
+use crate::buffer::storage::Location;
 use crate::cuda::access::{DOOR_LEN, RegionHandle, Wait};
 use crate::cuda::capture::Capture;
 use crate::cuda::gpu::{Gpu, Waits};
@@ -266,11 +268,17 @@ impl Exposure {
     }
 
     /// Checks a call, and connects to the ranks whose end it has to notice.
-    fn admit(&self, endpoint: &Endpoint, call: &Call<'_>, signals: &[usize], what: Operation) -> Result<()> {
+    fn admit(
+        &self,
+        endpoint: &Endpoint,
+        call: &Call<'_>,
+        signals: &[usize],
+        what: Operation,
+    ) -> Result<Reach> {
         signals.iter().try_for_each(|&signal| check_signal(signal, self.signals))?;
         endpoint.state.lock().admit(what)?;
         self.check_open()?;
-        endpoint.reach_of(&self.group, what.peer, call.deadline).map(drop)
+        endpoint.reach_of(&self.group, what.peer, call.deadline)
     }
 
     /// A thread's wait for any of some signals. Unless the call blocks, it looks only once.
@@ -329,7 +337,7 @@ impl Exposure {
         if let Some(failure) = target.lane().and_then(|lane| lane.next().failure()) {
             return Err(failure.report());
         }
-        self.admit(endpoint, call, &[wanted.signal], what)?;
+        let reach = self.admit(endpoint, call, &[wanted.signal], what)?;
         if wanted.take == 0 {
             return Ok(());
         }
@@ -343,9 +351,13 @@ impl Exposure {
                 let body = |script: &mut Script<'_>| {
                     self.write_wait(endpoint, script, &watch, Timer::until(call.deadline), None)
                 };
-                Script::submit(gpu, queue, before, body)
-                    .1
-                    .inspect_err(|error| watch.fuse.blow(endpoint, error.clone(), None))
+                let (over, queued) = Script::submit(gpu, queue, before, body);
+                queued.inspect_err(|error| watch.fuse.blow(endpoint, error.clone(), None))?;
+                let is_served = reach.shared.is_err() || reach.device_read == Err(Reason::NoPeerAccess);
+                if is_served && matches!(self.bytes.location, Location::Device(_)) {
+                    endpoint.spare_copier(queue, &over, &watch.fuse, call.deadline);
+                }
+                Ok(())
             }
             (Target::Captured(capture), Some(gpu)) => {
                 Script::check_capture(gpu)?;

@@ -178,8 +178,10 @@ fn a_queued_engine_copy_keeps_its_source(rank: &Rank) -> Outcome {
         rank.side.meet()?;
         assert_fails(request.with_timeout(BRIEF).wait(), &[Timeout], "isend to rank 1");
         assert_fails(buffer.write(), &[Busy], "isend");
+        assert_fails(rank.with_timeout(BRIEF).reclaim(), &[Timeout], "its buffer is still in use");
         rank.side.meet()?;
-        assert!(eventually(|| buffer.write().is_ok()), "the buffer was never given back");
+        rank.reclaim()?;
+        buffer.write()?;
     } else {
         rank.probe(0, 1)?;
         gate.stall(rank, Order::Cuda)?;

@@ -1,6 +1,6 @@
 //! One-sided calls in graphs, and in the program's kernels.
 
-use ErrorKind::{Busy, Closed, Invalid, Timeout};
+use ErrorKind::{Busy, Closed, Invalid, PeerLost, Timeout};
 use cudarc::driver::{LaunchConfig, PushKernelArg};
 use streamwire::{Region, Remote};
 
@@ -13,10 +13,12 @@ pub fn cases() -> Vec<Case> {
     let cases = [
         case!(a_graph_puts_gets_and_waits_at_each_replay).data_path(),
         case!(a_wait_in_a_graph_ends_with_its_timeout),
+        case!(a_wait_in_a_graph_ends_with_its_peer).ending(Ending::Death),
         case!(a_graph_cannot_touch_a_closed_region),
         case!(kernels_put_get_and_wait).needs(links),
         case!(a_kernels_wrong_access_touches_nothing).needs(links),
         case!(a_kernels_wait_for_a_signal_ends_with_its_timeout).needs(links),
+        case!(a_kernels_wait_for_a_signal_ends_with_its_peer).needs(links).ending(Ending::Death),
         case!(a_kernel_cannot_touch_a_closed_region).needs(links),
         case!(kernels_get_no_handle_for_what_they_cannot_reach),
     ];
@@ -79,6 +81,26 @@ fn a_wait_in_a_graph_ends_with_its_timeout(rank: &Rank) -> Outcome {
     rank.side.meet()
 }
 
+fn a_wait_in_a_graph_ends_with_its_peer(rank: &Rank) -> Outcome {
+    let both = outliving_a_death(rank.swap_regions(&rank.blank(Kind::Raw, 1)?, 1)?);
+    die_after_meeting(rank)?;
+    let graph = foreign(rank, || Ok(rank.ordered(Order::Cuda).wait(&both.0, 0, 1, 0)?))?;
+    graph.launch()?;
+    rank.side.meet()?;
+    assert_fails(rank.drain(Order::Cuda), &[PeerLost], "rank 0");
+    Ok(())
+}
+
+/// Rank 0 leaves its peer time to park.
+fn die_after_meeting(rank: &Rank) -> Outcome {
+    if rank.leads() {
+        rank.side.meet()?;
+        std::thread::sleep(BRIEF);
+        rank.die();
+    }
+    Ok(())
+}
+
 fn a_graph_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {
     let (stream, memory, data) =
         (&rank.gpu().stream, rank.blank(Kind::AllocDevice, LONG)?, rank.filled(Kind::AllocDevice, LONG, 0)?);
@@ -116,8 +138,14 @@ struct Plan {
     waits: bool,
 }
 
-/// Returns the wrong bytes, the calls that have failed, and those that were invalid.
-fn run(
+/// Returns the wrong bytes, the calls that have failed, and those that were invalid, once both ranks' kernels are over.
+fn run(rank: &Rank, both: &(Region, Remote), buffers: [&Buffer<u8>; 2], plan: &Plan) -> Outcome<Vec<u32>> {
+    let counts = run_alone(rank, both, buffers, plan)?;
+    rank.side.meet().map(|()| counts)
+}
+
+/// The ranks meet only before the launch.
+fn run_alone(
     rank: &Rank,
     (region, remote): &(Region, Remote),
     [data, memory]: [&Buffer<u8>; 2],
@@ -152,7 +180,6 @@ fn run(
     unsafe { launch.launch(shape) }?;
     drop(counts);
     stream.synchronize()?;
-    rank.side.meet()?;
     let mut counts = vec![0; 3];
     // SAFETY: the kernel is over. The buffer's own copy would report the failure that some cases are about to ask for.
     unsafe { cudarc::driver::result::memcpy_dtoh_sync(&mut counts, tally.as_ptr() as u64) }?;
@@ -201,6 +228,16 @@ fn a_kernels_wait_for_a_signal_ends_with_its_timeout(rank: &Rank) -> Outcome {
         assert_fails(rank.check(), &[Timeout], "wait in a kernel");
     }
     rank.side.meet()
+}
+
+fn a_kernels_wait_for_a_signal_ends_with_its_peer(rank: &Rank) -> Outcome {
+    let [data, memory] = [rank.blank(Kind::AllocDevice, 64)?, rank.blank(Kind::AllocDevice, 64)?];
+    let both = outliving_a_death(rank.swap_regions(&memory, 1)?);
+    die_after_meeting(rank)?;
+    let plan = Plan { puts: false, waits: true, ..ONE_PUT };
+    assert_eq!(run_alone(rank, &both, [&data, &memory], &plan)?, [0, 1, 0]);
+    assert_fails(rank.check(), &[PeerLost], "rank 0");
+    Ok(())
 }
 
 fn a_kernel_cannot_touch_a_closed_region(rank: &Rank) -> Outcome {

@@ -1,5 +1,6 @@
 //! Puts, gets and signals that go well.
 
+use cudarc::driver::result::memcpy_dtoh_async;
 use streamwire::{Layout, Permission};
 
 use crate::kit::*;
@@ -20,6 +21,9 @@ pub fn cases() -> Vec<Case> {
         case!(a_region_of_no_bytes_has_signals),
         case!(a_split_numbers_the_owner_afresh).ranks(3).cpu(),
         case!(a_region_is_mapped_whatever_the_limit).gpu().configure(|config| config.mapping_limit = 0),
+        case!(reading_behind_a_wait_or_a_get_lets_the_copier_work)
+            .gpu()
+            .needs(|setup| !setup.is_local() && !setup.threads()),
         case!(a_no_sm_put_finishes_while_every_sm_is_held)
             .gpu()
             .needs(|setup| setup.no_sm() && !setup.takes_turns()),
@@ -351,4 +355,36 @@ fn a_no_sm_put_finishes_while_every_sm_is_held(rank: &Rank) -> Outcome {
     gate.open();
     rank.gpu().second_stream.synchronize()?;
     assert_holds(&memory.select(&rows)?, 2)
+}
+
+/// A copy to pageable memory keeps other threads from making a stream, and on the legacy stream from copying too.
+fn reading_behind_a_wait_or_a_get_lets_the_copier_work(rank: &Rank) -> Outcome {
+    let (memory, back) = (rank.blank(Kind::Raw, LONG)?, rank.blank(Kind::Raw, LONG)?);
+    let (region, remote) = rank.swap_regions(&memory, 1)?;
+    for (seed, stream) in (1..).zip([&rank.gpu().stream, &rank.gpu().context.default_stream()]) {
+        rank.trying(seed);
+        let read = |buffer: &Buffer<u8>| -> Outcome {
+            let mut bytes = vec![0u8; LONG];
+            // SAFETY: the buffer is this long, and the copy is over before `bytes` is used.
+            unsafe { memcpy_dtoh_async(&mut bytes, buffer.as_ptr() as u64, stream.cu_stream()) }?;
+            stream.synchronize()?;
+            rank.check()?;
+            assert_same(&bytes, &pattern(LONG, seed));
+            Ok(())
+        };
+        for owner in [0, 1] {
+            if rank.rank() == owner {
+                rank.on(stream).wait_signal(&region, 0, 1, ANY)?;
+                read(&memory)?;
+            } else {
+                std::thread::sleep(BRIEF);
+                remote.put_signal(&pattern(LONG, seed), 0, 0)?;
+            }
+            rank.side.meet()?;
+        }
+        rank.on(stream).get(&remote, &back, 0)?;
+        read(&back)?;
+        rank.side.meet()?;
+    }
+    Ok(())
 }
