@@ -5,8 +5,8 @@ from .figures import Comparison, Figure, figure, time
 from .launch import UCX_CUDA
 from .machine import OPEN_MPI
 from .plot import Plot, show_size
-from .probes import MIB, SIZES, Probe, bench
-from .rows import Row, Section, beside, by_size, cost_of_tracing, hop, line, versus
+from .probes import KIB, MIB, SIZES, Probe, bench
+from .rows import THRESHOLD, Row, Section, around, beside, by_size, cost_of_tracing, hop, line, versus
 
 SHORT, LONG = SIZES[:3], SIZES[3:]
 MEMCPY = "The memcpy floor"
@@ -169,6 +169,11 @@ def scaling_gpu() -> Section:
     return Section(
         ["Case", "µs a message, from one thread with a window of 64", "In this case", "Ratio"], rows
     )
+
+
+def thresholds_gpu() -> Section:
+    sizes = [32 * KIB, 256 * KIB, MIB, 4 * MIB]
+    return Section(THRESHOLD, around("direct_from_device", bench("tune --largest 4M"), sizes))
 
 
 def tracing_gpu() -> Section:

@@ -5,7 +5,7 @@ from .figures import Comparison, Figure, figure, on_a_line, time
 from .machine import MPICH, OPEN_MPI
 from .plot import Plot, show_size
 from .probes import KIB, MIB, SIZES, Probe, bench
-from .rows import Row, Section, beside, by_size, cost_of_tracing, line, versus
+from .rows import THRESHOLD, Row, Section, around, beside, by_size, cost_of_tracing, line, versus
 
 
 def host() -> Section:
@@ -103,28 +103,15 @@ def solver_host() -> Section:
 
 
 def thresholds() -> Section:
-    def rows(setting: str, probe: Probe, sizes: list[int]) -> list[Row]:
-        def row(size: int) -> Row:
-            below, above = (figure(probe, f"{setting} {size} {side}") for side in (0, 1))
-            return [
-                f"`{setting}`",
-                show_size(size),
-                time(below),
-                time(above),
-                Comparison(above, below).spread(),
-            ]
-
-        return [row(size) for size in sizes]
-
     shared = bench("tune --memory host --largest 1M")
     over_tcp = bench("tune --memory host --largest 4M", rounds=20, env=p.OVER_TCP)
     return Section(
-        ["Setting", "Hop", "µs below the threshold", "µs above it", "Ratio"],
+        THRESHOLD,
         [
-            *rows("inline_limit", shared, [256, 512, KIB]),
-            *rows("direct_from_host", shared, [32 * KIB, 128 * KIB, 256 * KIB, MIB]),
-            *rows("direct_from_alloc", shared, [32 * KIB, 64 * KIB]),
-            *rows("zero_copy_from", over_tcp, [64 * KIB, MIB, 4 * MIB]),
+            *around("inline_limit", shared, [256, 512, KIB]),
+            *around("direct_from_host", shared, [32 * KIB, 128 * KIB, 256 * KIB, MIB]),
+            *around("direct_from_alloc", shared, [32 * KIB, 64 * KIB]),
+            *around("zero_copy_from", over_tcp, [64 * KIB, MIB, 4 * MIB]),
         ],
     )
 

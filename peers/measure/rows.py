@@ -74,3 +74,16 @@ def cost_of_tracing(cases: dict[str, tuple[Probe, list[int]]]) -> Section:
     return Section(
         header, [row(case, probe, size) for case, (probe, sizes) in cases.items() for size in sizes]
     )
+
+
+THRESHOLD = ["Setting", "Hop", "µs below the threshold", "µs above it", "Ratio"]
+
+
+def around(setting: str, probe: Probe, sizes: list[int]) -> list[Row]:
+    """Compare the protocols on the two sides of a threshold, from `bench tune`."""
+
+    def row(size: int) -> Row:
+        below, above = (figure(probe, f"{setting} {size} {side}") for side in (0, 1))
+        return [f"`{setting}`", show_size(size), time(below), time(above), Comparison(above, below).spread()]
+
+    return [row(size) for size in sizes]

@@ -12,6 +12,7 @@ ON_GPU = (
     on_gpu.python,
     on_gpu.tcp,
     on_gpu.scaling_gpu,
+    on_gpu.thresholds_gpu,
     on_gpu.tracing_gpu,
 )
 ON_HOST = (

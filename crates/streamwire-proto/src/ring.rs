@@ -173,6 +173,11 @@ pub struct Producer {
 }
 
 impl Producer {
+    /// How many envelopes it has pushed.
+    pub fn pushed(&self) -> u64 {
+        self.head
+    }
+
     /// Whether one more message may be sent, given a limit on the unreceived ones.
     pub fn room(&mut self, ring: &Ring, unreceived_limit: u64) -> Result<(), Full> {
         if self.head - self.known_tail >= CELLS as u64 {

@@ -47,22 +47,37 @@ pub fn parts(whole: &Buffer<u8>, count: usize) -> Result<Vec<Buffer<u8>>> {
     (0..count).map(|index| Ok(whole.slice(index * len..(index + 1) * len)?)).collect()
 }
 
+/// Device memory is written and checked in pieces that the host's cache holds.
+const PIECE: usize = 4 << 20;
+
+/// Each with the index of its first word.
+fn pieces(buffer: &Buffer<u8>) -> impl Iterator<Item = (usize, streamwire::Result<Buffer<u8>>)> {
+    let piece = |start| (start / 8, buffer.slice(start..buffer.len().min(start + PIECE)));
+    (0..buffer.len()).step_by(PIECE).map(piece)
+}
+
+/// Shows `visit` a copy of each piece, with the index of its first word.
+pub fn scan(buffer: &Buffer<u8>, mut visit: impl FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
+    pieces(buffer).try_for_each(|(first, piece)| visit(first, &mut piece?.to_vec()?))
+}
+
 pub fn fill(buffer: &Buffer<u8>, pattern: Pattern) -> Result<()> {
     if buffer.memory() == Memory::Host {
         pattern.fill(&mut buffer.write()?);
-    } else if !buffer.is_empty() {
-        let mut bytes = vec![0; buffer.len()];
-        pattern.fill(&mut bytes);
-        buffer.copy_from(&bytes)?;
+        return Ok(());
     }
-    Ok(())
+    pieces(buffer).try_for_each(|(first, piece)| {
+        let piece = piece?;
+        let mut bytes = vec![0; piece.len()];
+        pattern.fill_from(first, &mut bytes);
+        Ok(piece.copy_from(&bytes)?)
+    })
 }
 
 /// See [`Pattern::check`].
 pub fn check(buffer: &Buffer<u8>, pattern: Pattern, touches: u32) -> Result<()> {
     match buffer.memory() {
         Memory::Host => pattern.check(&buffer.read()?, touches),
-        Memory::Device if buffer.is_empty() => Ok(()),
-        Memory::Device => pattern.check(&buffer.to_vec()?, touches),
+        Memory::Device => scan(buffer, |first, bytes| pattern.check_from(first, bytes, touches)),
     }
 }

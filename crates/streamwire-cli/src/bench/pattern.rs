@@ -28,17 +28,30 @@ impl Pattern {
     }
 
     pub fn fill(self, bytes: &mut [u8]) {
+        self.fill_from(0, bytes);
+    }
+
+    /// Writes the part that begins at word `first`.
+    pub fn fill_from(self, first: usize, bytes: &mut [u8]) {
         let (words, rest) = bytes.as_chunks_mut();
-        words.iter_mut().enumerate().for_each(|(index, word)| *word = self.word(index));
-        rest.copy_from_slice(&self.word(words.len())[..rest.len()]);
+        words.iter_mut().zip(first..).for_each(|(word, index)| *word = self.word(index));
+        rest.copy_from_slice(&self.word(first + words.len())[..rest.len()]);
     }
 
     /// Fails unless `bytes` are the pattern, with the first of them incremented `touches` times.
     pub fn check(self, bytes: &[u8], touches: u32) -> Result<()> {
-        for (index, chunk) in bytes.chunks(8).enumerate() {
+        self.check_from(0, bytes, touches)
+    }
+
+    /// The same for the part that begins at word `first`.
+    pub fn check_from(self, first: usize, bytes: &[u8], touches: u32) -> Result<()> {
+        for (chunk, index) in bytes.chunks(8).zip(first..) {
             let mut word = self.word(index);
             if index == 0 {
                 word[0] = word[0].wrapping_add(touches as u8);
+            }
+            if chunk == word {
+                continue;
             }
             if let Some(at) = chunk.iter().zip(word).position(|(&found, sent)| found != sent) {
                 let (offset, found, sent) = (8 * index + at, chunk[at], word[at]);
@@ -72,6 +85,14 @@ mod tests {
                 data[offset] ^= 1 << bit;
             }
         }
+    }
+
+    #[test]
+    fn a_part_is_that_of_the_whole() {
+        let (pattern, mut part) = (Pattern::new(0, 0), [0; 19]);
+        pattern.fill_from(2, &mut part);
+        assert_eq!(part, bytes(pattern, 35)[16..]);
+        assert!(pattern.check_from(2, &part, 7).is_ok() && pattern.check_from(1, &part, 0).is_err());
     }
 
     #[test]

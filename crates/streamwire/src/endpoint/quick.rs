@@ -43,6 +43,8 @@ impl State {
         if let Some(lease) = &mut self.op(id).lease {
             lease.settle(end, None);
         }
+        // It comes while the kernel is being launched.
+        self.stock.prefetch_slot(&endpoint.shared);
     }
 }
 

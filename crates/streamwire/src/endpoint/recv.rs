@@ -24,6 +24,7 @@ use crate::address::Status;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::group::{Group, Numbering};
 use crate::interrupt;
+use crate::link::prefetch::prefetch;
 
 /// What a receive that comes second needs for its message.
 enum Second {
@@ -87,8 +88,10 @@ impl Endpoint {
             Body::Inline if local.memory == Memory::Device => {
                 Second::Landing(Landings { path: Path::Inline, device: None, host: envelope.len })
             }
-            Body::Offered(_) => {
-                let window = message.window(self.sender(envelope))?;
+            Body::Offered(slot) => {
+                let sender = self.sender(envelope);
+                sender.memory.as_ref().inspect(|memory| prefetch::<false, _>(memory.slot(slot)));
+                let window = message.window(sender)?;
                 let needs = entry.needs(&message.fetch_plan(local.memory, &window), envelope.len);
                 Second::Fetch(
                     needs.on_device_if(self.goes_gpudirect(envelope.len) && message.could_land_on_device()),

@@ -19,6 +19,10 @@ use super::state::State;
 use super::stock::{Limit, Needs, Stall};
 use crate::address::Status;
 use crate::link::peer::{Fate, Peer};
+use crate::link::prefetch::prefetch;
+
+/// A peer that has been sent this many messages is likely to get a whole ring's worth.
+const REGULAR_FROM: u64 = 8;
 
 /// Zeroes what a message of `len` leaves of a host landing, if the receiver is going to copy all of it.
 ///
@@ -46,7 +50,12 @@ impl State {
         }
         let channel = self.channel(peer.rank);
         let room = match &peer.memory {
-            Some(memory) => channel.producer.room(memory.ring_from(endpoint.rank), limit),
+            Some(memory) => {
+                if channel.producer.pushed() == REGULAR_FROM {
+                    memory.populate_ring_from(endpoint.rank);
+                }
+                channel.producer.room(memory.ring_from(endpoint.rank), limit)
+            }
             None if channel.ledger.sent.count - channel.ledger.settled.count < limit => Ok(()),
             None => Err(Full::Unreceived),
         };
@@ -228,6 +237,7 @@ impl State {
         index: u32,
     ) -> Result<Routed, Stall> {
         let (slot, local) = (peer.shared().slot(index), entry.local());
+        prefetch::<false, _>(slot);
         let windows = [&slot.main, &slot.second, &slot.third].map(|cell| cell.get());
         let lens = windows.map(|window| window.map(|window| window.len));
         let landings = Landings {

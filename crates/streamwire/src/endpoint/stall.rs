@@ -17,6 +17,9 @@ use super::vigil::Subject;
 use crate::error::{Error, ErrorKind, Operation, Result};
 use crate::interrupt;
 
+/// Enough to outlast a peer's hold on a board. A nudge would cost both ranks a system call.
+const QUICK_TRIES: usize = 12;
+
 /// Wakes the peers that a call waits for, which empty their rings and leave finished slots only in a pass.
 #[derive(Default)]
 pub(super) struct Nudges {
@@ -55,8 +58,15 @@ impl Endpoint {
         stalled: &mut Option<Instant>,
         mut attempt: impl FnMut(&mut State) -> Result<T, Stall>,
     ) -> Result<T> {
-        if let Some(result) = settled(attempt(&mut self.state.lock())) {
-            return result;
+        for _ in 0..QUICK_TRIES {
+            let outcome = attempt(&mut self.state.lock());
+            let is_brief = matches!(outcome, Err(Stall::Peer));
+            if let Some(result) = settled(outcome) {
+                return result;
+            } else if !is_brief {
+                break;
+            }
+            (0..8).for_each(|_| std::hint::spin_loop());
         }
         let (mut warned, mut nudges) = (false, Nudges::default());
         let cause = "its call is at a limit, or its peer is not responding";

@@ -11,6 +11,7 @@ use crate::config::{Config, show_size};
 use crate::cuda::gpu::Exported;
 use crate::cuda::mappings::Export;
 use crate::error::Error;
+use crate::link::prefetch::prefetch;
 use crate::link::segment::Segment;
 use crate::link::shared::{SLOTS, Shared};
 use crate::ucx::Extent;
@@ -162,6 +163,11 @@ impl Stock {
                 Err(stall)
             }
         }
+    }
+
+    /// Fetches the slot that will be taken next, from the cache of the peer that last visited it.
+    pub fn prefetch_slot(&self, shared: &Shared) {
+        self.free_slots.last().inspect(|&&slot| prefetch::<true, _>(shared.slot(slot)));
     }
 
     fn fill(&mut self, kit: &mut Kit, needs: Needs) -> Result<(), Stall> {

@@ -13,6 +13,7 @@ pub(crate) mod knocker;
 pub(crate) mod network;
 pub(crate) mod peer;
 pub(crate) mod place;
+pub(crate) mod prefetch;
 pub(crate) mod private;
 pub(crate) mod segment;
 pub(crate) mod shared;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
+use rustix::mm::{Advice, madvise};
 use streamwire_proto::bell::{self, Bell, Urgency};
 use streamwire_proto::board::Board;
 use streamwire_proto::ring::Ring;
@@ -134,6 +135,17 @@ impl Shared {
         assert!((source as usize) < self.ranks);
         // SAFETY: a ring for each rank follows the control block, which is as strictly aligned.
         unsafe { Self::view(&self.control, size_of::<Control>() + source as usize * size_of::<Ring>()) }
+    }
+
+    /// Gives a ring all of its pages at once, where its first lap would take a page fault every four messages.
+    #[cold]
+    pub fn populate_ring_from(&self, source: u32) {
+        let start = std::ptr::from_ref(self.ring_from(source)) as usize;
+        let skew = start % rustix::param::page_size();
+        // SAFETY: the range is mapped, and this changes none of its bytes. Linux before 5.14 refuses, which does no harm.
+        let _ = unsafe {
+            madvise((start - skew) as *mut _, skew + size_of::<Ring>(), Advice::LinuxPopulateWrite)
+        };
     }
 
     pub fn slot(&self, index: u32) -> &Slot {

@@ -110,20 +110,22 @@ impl Trial for Swap<'_> {
 
     /// The halo has the peer's face, and nothing else has changed.
     fn check(&self, pattern: Pattern, _: u32) -> Result<()> {
-        let (mut bytes, [sent, halo]) = (self.array.to_vec()?, self.faces);
+        let [sent, halo] = self.faces;
         // The peer's face is as far from its own end of the array as this rank's is from the other.
-        let across = halo.first.abs_diff(sent.first) * halo.side;
-        for cell in halo.cells() {
-            let (word, theirs) = (
-                &mut bytes.as_chunks_mut().0[cell],
-                if self.pair.leads { cell - across } else { cell + across },
-            );
-            if std::mem::replace(word, self.own.word(cell)) != pattern.word(theirs) {
-                return Err(
-                    format!("wrong data: word {cell} of the array is not the peer's word {theirs}").into()
-                );
+        let (across, mut cells) = (halo.first.abs_diff(sent.first) * halo.side, halo.cells().peekable());
+        memory::scan(self.array, |first, bytes| {
+            let words = bytes.as_chunks_mut().0;
+            let end = first + words.len();
+            while let Some(cell) = cells.next_if(|&cell| cell < end) {
+                let theirs = if self.pair.leads { cell - across } else { cell + across };
+                if std::mem::replace(&mut words[cell - first], self.own.word(cell)) != pattern.word(theirs) {
+                    return Err(format!(
+                        "wrong data: word {cell} of the array is not the peer's word {theirs}"
+                    )
+                    .into());
+                }
             }
-        }
-        self.own.check(&bytes, 0)
+            self.own.check_from(first, bytes, 0)
+        })
     }
 }
