@@ -261,10 +261,11 @@ fn a_rank_that_is_always_parked_gets_staged_messages(rank: &Rank) -> Outcome {
     }
     rank.drain(Order::Cuda)?;
     assert_eq!(wrong.to_vec()?, [0]);
-    let direct = paths.iter().take_while(|&&path| path == Path::Direct).count();
-    assert!((1..=MAPPING_LIMIT / BLOCK).contains(&direct), "{paths:?}");
+    // Which blocks get an address that is still mapped, and so are staged before the limit, is the driver's choice.
+    let (direct, staged): (Vec<Path>, Vec<Path>) = paths.iter().partition(|&&path| path == Path::Direct);
+    assert!(paths[0] == Path::Direct && direct.len() <= MAPPING_LIMIT / BLOCK, "{paths:?}");
     let still_mapped = [Reason::MappingLimit, Reason::AddressReused].map(Path::Staged);
-    assert!(paths[direct..].iter().all(|path| still_mapped.contains(path)), "{paths:?}");
+    assert!(staged.iter().all(|path| still_mapped.contains(path)), "{paths:?}");
     Ok(())
 }
 
