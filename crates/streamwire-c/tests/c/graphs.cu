@@ -139,7 +139,11 @@ static cudaGraphExec_t capture(const std::function<void()> &body) {
 // Each replay has to pass `checks` checks.
 static void replay(cudaGraphExec_t executable, int checks) {
   *score = {};
-  for (int i = 0; i < REPLAYS; i++) CUDA(cudaGraphLaunch(executable, stream));
+  for (int i = 0; i < REPLAYS; i++) {
+    CUDA(cudaGraphLaunch(executable, stream));
+    // For the same reason as `map_ahead`: a pair writes to a buffer from the replay after the one that finds it mapped.
+    if (getenv("ONE_REPLAY_AT_A_TIME")) finish();
+  }
   finish();
   EXPECT(score->replay == REPLAYS && score->wrong == 0 && score->right == checks * REPLAYS);
   CUDA(cudaGraphExecDestroy(executable));
