@@ -39,9 +39,11 @@ def hardware(results: Results) -> str:
 def conditions(section: Section, results: Results) -> str:
     """Return the paragraph that says where a table's figures come from, and which it lacks."""
     probes = dict.fromkeys(probe.name for probe, _ in section.sources())
-    runs = max(sum(probe in run for run in results.runs) for probe in probes)
+    counts = {sum(probe in run for run in results.runs) for probe in probes} - {0}
+    fewest, most = min(counts), max(counts)
+    runs = f"{fewest} to {most} runs" if fewest < most else f"{most} run{'s' * (most != 1)}"
     rounds = f", with {results.rounds} rounds a batch" if results.rounds else ""
-    text = f"From {runs} run{'s' * (runs != 1)} on {results.date}{rounds}: {hardware(results)}."
+    text = f"From {runs} on {results.date}{rounds}: {hardware(results)}."
     text += f" Versions: {', '.join(f'{name} {version}' for name, version in results.versions.items())}."
     if lacks := dict.fromkeys(results.skipped[probe] for probe in probes if probe in results.skipped):
         text += f" Some rows were skipped: {'; '.join(lacks)}."

@@ -38,6 +38,13 @@ def test_only_a_measured_section_changes(mocks):
     assert "Left the table of tcp as it is" in printed
 
 
+def test_a_run_that_stopped_early_is_not_counted_for_every_row(mocks):
+    results = results_of("messages")
+    del results.runs[-1]["NVSHMEM, hop"]
+    page.write(results, mocks.docs)
+    assert "From 1 to 2 runs on 2000-01-01" in mocks.page.read_text()
+
+
 def test_every_section_is_written_and_writing_again_changes_nothing(mocks):
     page.write(results_of(*SECTIONS), mocks.docs)
     once = mocks.page.read_text()
