@@ -168,10 +168,10 @@ fn an_idle_rank_sleeps(rank: &Rank) -> Outcome {
     Ok(rank.cpu.synchronize()?)
 }
 
-/// Asserts that `round` comes to allocate nothing. Tables may grow whenever the ranks meet in a new order, so it
-/// is enough that one long stretch is clean.
+/// Asserts that `round` comes to allocate nothing. Tables may grow whenever the ranks meet in a new order, and a
+/// thread whose peer has lost its core waits for long enough to be noted for reports. So one long stretch has to be clean.
 pub fn assert_steady(rank: &Rank, round: impl Fn() -> Outcome) -> Outcome {
-    let mut counts = [0; 6];
+    let mut counts = vec![0; if rank.setup.gpu() { 6 } else { 30 }];
     for count in &mut counts {
         rank.side.meet()?;
         let before = allocations();
